@@ -1,0 +1,84 @@
+"""Walking through a batch in blocks: from a pool of threads, or inside a traced program."""
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxglm._precision import host_scope
+
+T = TypeVar("T")
+
+_CACHED_ENTRIES = 2**16  # rows times fits in one piece of a sweep, for a CPU's cache
+_BLOCK_ENTRIES = 2**22  # the most entries that any array of a block may have
+_MAX_THREADS = 32
+_LANES = 64  # enough fits for a matrix product to run near full speed
+
+
+class Blocking(NamedTuple):
+    lanes: int  # fits per block
+    chunk: int  # rows per piece of a sweep
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def blocking(n: int, q: int, count: int) -> Blocking:
+    """Sizes for `count` fits of n rows and q coefficients; powers of two, to be compiled seldom."""
+    lanes = power_of_two(max(_LANES, _CACHED_ENTRIES // 2 // max(n, q * q)))
+    lanes = min(lanes, power_of_two(_BLOCK_ENTRIES // max(n, q * q)), max(power_of_two(count), 4))
+    return Blocking(lanes, max(256, _CACHED_ENTRIES // max(lanes, q)))
+
+
+def repair_lanes(n: int, q: int) -> int:
+    """Fits per block in the second pass, where few are needed and each may copy X."""
+    return min(64, power_of_two(2 * _CACHED_ENTRIES // (n * q)))
+
+
+def map_blocks(f: Callable[[np.ndarray], T], indices: np.ndarray, lanes: int) -> T:
+    """Call `f` on blocks of `lanes` indices, and join its results as NumPy arrays.
+
+    The last block is filled up with repeats, so that all have one shape. XLA spreads a block badly
+    over a CPU's cores, so several run at once, and as many again are being copied in or out.
+    """
+    joined: list[Any] = []
+    lock = threading.Lock()
+
+    def run(start: int) -> None:
+        size = min(lanes, len(indices) - start)
+        with host_scope():
+            block = jax.tree.map(np.asarray, f(np.resize(indices[start : start + size], lanes)))
+        with lock:
+            if not joined:
+                shape = (len(indices),)
+                joined.append(jax.tree.map(lambda x: np.empty(shape + x.shape[1:], x.dtype), block))
+        for whole, part in zip(jax.tree.leaves(joined), jax.tree.leaves(block), strict=True):
+            whole[start : start + size] = part[:size]
+
+    starts = range(0, len(indices), lanes)
+    if len(starts) == 1:
+        run(0)
+    else:
+        with ThreadPoolExecutor(min(2 * _cores(), _MAX_THREADS)) as pool:
+            list(pool.map(run, starts))  # an exception, or Ctrl-C, cancels the blocks not begun
+    return joined[0]
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def scan_blocks(f: Callable[[Array], T], count: int, lanes: int) -> T:
+    """`map_blocks` over `range(count)`, as part of a JAX program."""
+    if count <= lanes:
+        return f(jnp.arange(count))
+    indices = jnp.arange(-(-count // lanes) * lanes).reshape(-1, lanes)
+    blocks = lax.map(f, jnp.minimum(indices, count - 1))
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], blocks)

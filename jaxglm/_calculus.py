@@ -1,0 +1,121 @@
+"""Elementwise derivatives, and functions whose values and derivatives both hold in the tails.
+
+A `where` here guards its input as well as its output: in reverse mode, an infinity in the branch
+not taken would otherwise turn the gradient into NaN.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+T = TypeVar("T")
+
+
+def with_slope(f: Callable[[Array], T], x: Array) -> tuple[T, T]:
+    """The value and the derivative of an elementwise function."""
+    return jax.jvp(f, (x,), (jnp.ones_like(x),))
+
+
+def with_curvature(f: Callable[[Array], Array], x: Array) -> tuple[Array, Array, Array]:
+    """The value and the first two derivatives of an elementwise function."""
+    (value, slope), (_, curvature) = with_slope(lambda x: with_slope(f, x), x)
+    return value, slope, curvature
+
+
+@jax.jit
+def _log(x: Array, x_minus_one: Array) -> Array:
+    """The logarithm in float64, to two units in the last place.
+
+    JAX 0.10 computes its own one element at a time on a CPU, three times more slowly than this.
+    """
+    # Write x = m 2^e with m within a factor sqrt(2) of 1; then log m = 2 artanh((m - 1) / (m + 1)).
+    bits = lax.bitcast_convert_type(x, jnp.int64)
+    shifted = bits - np.float64(math.sqrt(0.5)).view(np.int64)
+    e = (lax.shift_right_logical(shifted, np.int64(32)).astype(jnp.int32) >> 20).astype(x.dtype)
+    m = lax.bitcast_convert_type(bits - (shifted & np.int64(-(2**52))), x.dtype)
+    f = jnp.where(e == 0, x_minus_one, m - 1)
+    s = f / (2 + f)
+    series = sum_series([2 / odd for odd in range(3, 23, 2)], s * s) * s * s
+    special = jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, x, jnp.nan))
+    return jnp.where((x > 0) & (x < jnp.inf), f - s * (f - series) + e * math.log(2), special)
+
+
+@jax.custom_jvp
+def log(x: Array) -> Array:
+    return _log(x, x - 1) if x.dtype == jnp.float64 else jnp.log(x)
+
+
+@jax.custom_jvp
+def log1p(x: Array) -> Array:
+    return _log(1 + x, x) if x.dtype == jnp.float64 else jnp.log1p(x)
+
+
+log.defjvps(lambda tangent, _, x: tangent / x)
+log1p.defjvps(lambda tangent, _, x: tangent / (1 + x))
+
+
+def sum_series(coefficients: Sequence[float], x: Array) -> Array:
+    """The polynomial with these coefficients, lowest power first."""
+    total = jnp.full_like(x, coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = coefficient + total * x
+    return total
+
+
+def magnitude(x: Array) -> Array:
+    """|x|, taking zero as positive, so that functions pieced together on `x < 0` stay smooth."""
+    return jnp.where(x < 0, -x, x)
+
+
+def expm1(x: Array) -> Array:
+    """exp(x) - 1. JAX differentiates its own as expm1(x) + 1, which is zero below -37."""
+    return jnp.where(x < -1, jnp.exp(x) - 1, jnp.expm1(x))
+
+
+def box_cox(log_x: Array, power: ArrayLike) -> Array:
+    """(x^power - 1) / power, which is log x at power zero."""
+    zero = jnp.equal(power, 0)
+    safe = jnp.where(zero, 1, power)
+    t = power * jnp.where(zero, log_x, 0)
+    series = log_x * (1 + t / 2 + t**2 / 6)  # carries the derivatives in `power`
+    return jnp.where(zero, series, expm1(jnp.where(zero, 0, safe * log_x)) / safe)
+
+
+def times_log(y: Array, x: Array, log_x: Array) -> Array:
+    """y log x, with 0 log 0 = 0."""
+    return y * jnp.where((y == 0) & (x == 0), 0, log_x)
+
+
+def divergence(y: Array, mu: Array, log_mu: Array) -> Array:
+    """y log(y / mu) - y + mu, to full precision when both are huge or when mu underflows."""
+    floor = math.sqrt(jnp.finfo(mu.dtype).tiny)
+    ratio = jnp.where(y > 0, jnp.maximum(mu, floor) / jnp.where(y > 0, y, 1), 1)
+    underflow = jnp.where((y > 0) & (mu < floor), log_mu - math.log(floor), 0)
+    # ratio - 1 and its logarithm share their rounding error, which cancels near ratio = 1.
+    linear = jnp.where(mu < floor, mu - y, y * (ratio - 1))
+    return jnp.where(y > 0, linear - y * (log(ratio) + underflow), mu)
+
+
+def stirling_error(x: Array) -> Array:
+    """log Gamma(x) minus Stirling's formula, for x > 0.
+
+    Differences of log Gamma at large arguments cancel; differences of this do not.
+    """
+    shift = 10
+    small = x < shift
+    low = jnp.where(small, x, 1)
+    z = jnp.where(small, x + shift, x)
+    inverse = 1 / z
+    terms = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
+    series = sum_series(terms, inverse**2)
+    # Gamma(x + 10) = x (x + 1) ... (x + 9) Gamma(x), which is arranged here to take two logarithms.
+    top = 1 / (low + shift)
+    rising = math.prod((low + i) * top for i in range(1, shift))
+    recurrence = -(low + 0.5) * log(low * top) - log(rising) - shift
+    return series * inverse + jnp.where(small, recurrence, 0)

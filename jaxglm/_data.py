@@ -1,0 +1,98 @@
+"""The per-row arguments of a fit, the rules they obey, and the form the solvers take them in."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxglm._families import Family
+
+
+class Rows(NamedTuple):
+    """One fit's data, each `(n,)`. Where the weight is zero the rest may hold anything."""
+
+    y: Array  # a proportion for binomial data
+    weights: Array  # prior weights times frequency weights times trials
+    offset: Array
+
+    @property
+    def present(self) -> Array:
+        return self.weights > 0
+
+    def weighted(self, values: Array) -> Array:
+        return jnp.where(self.present, self.weights * values, 0)
+
+    def average(self, values: Array) -> Array:
+        return self.weighted(values).sum() / self.weights.sum()
+
+    def without(self, dropped: Array) -> "Rows":
+        return self._replace(weights=jnp.where(dropped, 0, self.weights))
+
+
+class Rule(NamedTuple):
+    argument: str
+    holds: Any  # one boolean per row
+    text: str
+
+
+class Data(NamedTuple):
+    """The per-row arguments of `fit`: NumPy or JAX, and `(n,)`, or `(k, n)` in a batch."""
+
+    y: Any
+    weights: Any = None
+    freq_weights: Any = None
+    offset: Any = None
+    trials: Any = None
+
+    @property
+    def multipliers(self) -> dict[str, Any]:
+        """The given arguments that multiply into a row's weight."""
+        names = ("weights", "freq_weights", "trials")
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+    @property
+    def present(self) -> Any:
+        """Which rows count. One with an invalid weight does, so that a rule finds it."""
+        masks = [values != 0 for values in self.multipliers.values()]
+        return functools.reduce(operator.and_, masks) if masks else np.ones(self.y.shape[-1], bool)
+
+    def present_in_any(self) -> Any:
+        """(n,) Which rows count in some fit of a batch."""
+        present = self.present
+        return present if present.ndim == 1 else present.any(axis=0)
+
+    def rules(self, family: Family) -> Iterator[Rule]:
+        """What every present row must satisfy, in the order in which to report it."""
+        for name, values in self._asdict().items():
+            if values is not None:
+                yield Rule(name, abs(values) < math.inf, "must be finite, not NaN or infinite")
+        for name, values in self.multipliers.items():
+            yield Rule(name, values >= 0, "must not be negative")
+        if self.y is None:
+            return
+        if self.trials is None:
+            yield Rule("y", family.supports(self.y), f"{family.support} ({family.name} family)")
+        else:
+            yield Rule("y", self.y >= 0, "must not be negative")
+            yield Rule("y", self.y <= self.trials, "must not exceed `trials`")
+
+    def fold(self, family: Family, usable: Array) -> tuple[Rows, Array, Array]:
+        """One fit's rows, its number of observations, and whether its data are valid.
+
+        `usable` marks the rows whose predictors are finite.
+        """
+        ones = jnp.ones(self.y.shape, self.y.dtype)
+        present = self.present if self.multipliers else ones > 0
+        weights = jnp.where(present, math.prod(self.multipliers.values(), start=ones), 0)
+        y = self.y if self.trials is None else self.y / jnp.where(present, self.trials, 1)
+        offset = jnp.zeros_like(ones) if self.offset is None else self.offset
+        nobs = jnp.where(present, ones if self.freq_weights is None else self.freq_weights, 0).sum()
+        holds = functools.reduce(operator.and_, (rule.holds for rule in self.rules(family)), usable)
+        # A sum of floats, since XLA's CPU backend reduces booleans one at a time.
+        broken = jnp.where(present & ~holds, ones, 0).sum()
+        return Rows(y, weights, offset), nobs, (broken == 0) & (nobs > 0)

@@ -1,0 +1,130 @@
+"""The pass that every fit takes: fast, and sufficient for ordinary data.
+
+It repairs nothing. It reports convergence only after checking it at full precision, and leaves
+every other fit `NOT_CONVERGED`, for the second pass.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxglm._basis import Basis
+from jaxglm._linalg import alias_floor, eliminate, solve
+from jaxglm._objective import Objective, unit_of
+from jaxglm._precision import dot, tolerances
+from jaxglm._problem import Estimate, Problem, Settings, report
+from jaxglm._scoring import Iterate, Schedule, score
+from jaxglm._start import null_intercept, typical_mean
+from jaxglm._status import Status
+from jaxglm._theta import update_theta, uses_cox_reid
+from jaxglm._tree import cast, select
+
+_MAX_SWEEPS = 25
+_MAX_THETA_ROUNDS = 30
+
+
+def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
+    likelihood = problem.likelihood
+    rows, nobs, valid = problem.data.fold(likelihood.family, basis.usable)
+    theta = jnp.full_like(nobs, jnp.inf) if likelihood.estimates_theta else None
+    unit = unit_of(likelihood, rows)
+    objective = Objective(
+        basis.design, likelihood.at_theta(theta), rows, basis.aliased, unit, basis.radius
+    )
+    tol = settings.tol(nobs)
+    schedule = Schedule(tol, settings.solver.max_iter, _MAX_SWEEPS)
+    state = Iterate.at(_start(basis, objective, problem, settings))
+    if settings.warm_up:
+        # On a convex loss the check at the end proves the optimum, however the steps were judged.
+        objective = objective._replace(by_slope=likelihood.is_convex)
+        # From about 16 columns, a new curvature costs more than the sweeps it would save.
+        schedule = schedule._replace(period=1 if basis.design.width < 16 else 3, stale=1e-3)
+        state = _warm_up(objective, state, valid, schedule)
+
+    if theta is None:
+        state = score(objective, state, valid, schedule)
+    else:
+        cox_reid = uses_cox_reid(likelihood, nobs - (~basis.aliased).sum())
+        state, theta = _alternate(objective, state, theta, cox_reid, valid, schedule)
+        objective = objective._replace(likelihood=likelihood.at_theta(theta))
+
+    coef = state.estimate
+    summary = objective.summary(coef)
+    factor = eliminate(summary.information, basis.aliased)
+    step = solve(factor.root, summary.score)
+    # Columns may be independent in X, and yet not on the rows that carry this fit's weight.
+    diagonal = jnp.diagonal(summary.information)
+    weight = jnp.where(basis.aliased, 0, diagonal / basis.mean_squares).max()
+    floor = alias_floor(factor.U, 4 * basis.grain * jnp.sqrt(weight))
+    converged = (
+        state.converged
+        & factor.accurate
+        & jnp.all(basis.aliased | (factor.kept & (factor.pivots > floor)))
+        & (objective.size(coef, step) <= 10 * tol)
+        & ((summary.score * step).sum() <= max(tol, tolerances(nobs.dtype).step) / 100 * summary.deviance)
+        & jnp.isfinite(summary.deviance)
+    )
+    status = jnp.where(converged, Status.CONVERGED, Status.NOT_CONVERGED)
+    return report(
+        likelihood=likelihood,
+        summary=summary,
+        coef=dot(basis.transform, jnp.where(converged, coef + step, coef)),
+        step=dot(basis.transform, state.step),
+        root=dot(basis.transform, factor.root),
+        scale=basis.scale,
+        theta=theta,
+        nobs=nobs,
+        n_iter=state.n_iter,
+        status=jnp.where(valid, status, Status.INVALID_INPUT),
+        aliased=basis.aliased,
+        diverged=jnp.zeros_like(basis.aliased),
+    )
+
+
+def _start(basis: Basis, objective: Objective, problem: Problem, settings: Settings) -> Array:
+    if problem.start is not None:
+        return dot(basis.inverse, problem.start * basis.scale)
+    likelihood, rows = objective.likelihood, objective.rows
+    typical = typical_mean(likelihood, rows)
+    if settings.intercept:
+        return basis.inverse[:, 0] * null_intercept(likelihood, rows, typical)
+    # Without an intercept the basis is orthonormal, and this is the closest to a constant mean.
+    target = jnp.where(rows.present, likelihood.link(typical) - rows.offset, 0)
+    return basis.design.rmatvec(target) / basis.size
+
+
+def _warm_up(objective: Objective, state: Iterate, active: Array, schedule: Schedule) -> Iterate:
+    """Take the first, long steps in float32, at half the cost. They only provide a start."""
+    likelihood, rows = objective.likelihood, objective.rows
+    # At a constant mean, the curvature in an orthonormal basis is a multiple of the identity.
+    curvature = likelihood.information(likelihood.link(typical_mean(likelihood, rows)))
+    root = jnp.diag(jnp.where(objective.pinned, 0, lax.rsqrt(curvature * rows.weights.sum())))
+    guess = state._replace(root=root, drift=jnp.ones_like(state.size))
+    # End close enough, and with a curvature fresh enough, that one float64 step will finish.
+    stale = schedule.stale if schedule.period > 1 else 1e-7
+    schedule = schedule._replace(tol=max(schedule.tol, 3e-5), stale=stale)
+    rough = score(cast(objective, jnp.float32), cast(guess, jnp.float32), active, schedule)
+    return select(jnp.isfinite(rough.value), cast(rough.resumed(), state.coef.dtype), state)
+
+
+def _alternate(
+    objective: Objective,
+    state: Iterate,
+    theta: Array,
+    cox_reid: Array | None,
+    active: Array,
+    schedule: Schedule,
+) -> tuple[Iterate, Array]:
+    """Fit the coefficients and theta in turns, starting from the Poisson fit."""
+    Carry = tuple[Array, Array, Array, Iterate, Array]
+
+    def turn(carry: Carry) -> Carry:
+        rounds, going, _, state, theta = carry
+        current = objective._replace(likelihood=objective.likelihood.at_theta(theta))
+        state = score(current, state.resumed(), going, schedule._replace(stale=0.0, period=1))
+        theta, settled = update_theta(current, state, theta, cox_reid, going & state.converged)
+        going = state.converged & ~settled & (rounds < _MAX_THETA_ROUNDS)
+        return rounds + 1, going, settled, state, theta
+
+    first = (jnp.array(0), active, jnp.array(False), state, theta)
+    *_, settled, state, theta = lax.while_loop(lambda carry: carry[1], turn, first)
+    return state._replace(converged=state.converged & settled), theta

@@ -1,0 +1,118 @@
+"""`fit`: one generalized linear model, or a batch of them, from arrays."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxglm._data import Data
+from jaxglm._engine import solve_on_host, solve_traced
+from jaxglm._families import Family
+from jaxglm._inputs import Inputs, check_values, prepare
+from jaxglm._likelihood import Likelihood
+from jaxglm._links import Link
+from jaxglm._result import Fit
+from jaxglm._scoring import Fisher
+from jaxglm._status import FitWarning, Status
+from jaxglm._theta import uses_cox_reid
+from jaxglm._tree import is_traced
+from jaxglm._trouble import describe
+
+
+def fit(
+    X: Any,
+    y: Any,
+    family: str | Family,
+    *,
+    link: str | Link | None = None,
+    intercept: bool = True,
+    weights: Any = None,
+    freq_weights: Any = None,
+    offset: Any = None,
+    trials: Any = None,
+    solver: Fisher | None = None,
+    start: Any = None,
+    dtype: DTypeLike | None = None,
+) -> Fit:
+    """Fit a generalized linear model to one response, or to each column of `y`.
+
+    Args:
+        X: `(n, p)` predictors, without a column for the intercept.
+        y: `(n,)` response, or `(n, k)` for k responses.
+        family: a name such as "binomial" or "poisson", or a `Family` such as `Tweedie(1.5)`.
+        link: a name such as "log" or "probit", or a `Link`. The default is the canonical link,
+            except log for Tweedie and the negative binomial.
+        intercept: whether to add an intercept, as the first coefficient.
+        weights: `(n,)` or `(n, k)` prior weights, which divide the variance. A row with zero
+            weight is absent, whatever it holds.
+        freq_weights: `(n,)` or `(n, k)` numbers of times that each row was observed.
+        offset: `(n,)` or `(n, k)`, added to the linear predictor.
+        trials: `(n,)` or `(n, k)` binomial trials; `y` then counts successes.
+        solver: `Fisher()` by default.
+        start: `(q,)` or `(k, q)` starting coefficients, for q = p + intercept.
+        dtype: float32 or float64. By default NumPy data are fitted in float64, and JAX arrays in
+            their own precision.
+
+    Returns:
+        A `Fit`, of NumPy arrays unless some of the data are floating JAX arrays or tracers.
+
+    Raises:
+        ValueError: for invalid data in a single fit, or in what a batch shares. Any other trouble
+            gives one `FitWarning`. Under `jit`, `vmap` or `grad`, only `Fit.status` tells.
+
+    >>> dose = np.array([[1.0], [2.0], [3.0], [4.0]])
+    >>> jaxglm.fit(dose, [1, 4, 7, 9], "binomial", trials=10).coef.round(3)
+    array([-3.391,  1.42 ])
+    """
+    data = Data(y, weights, freq_weights, offset, trials)
+    inputs = prepare(X, data, Likelihood.of(family, link), start, bool(intercept), dtype)
+    result = fit_inputs(inputs, bool(intercept), solver)
+    if not is_traced(result) and (trouble := describe(result)):
+        warnings.warn("\n".join(trouble), FitWarning, stacklevel=2)
+    return result
+
+
+def fit_inputs(inputs: Inputs, intercept: bool, solver: Fisher | None) -> Fit:
+    """`fit`, from prepared inputs and with no warning."""
+    X, problem, count = inputs.X, inputs.problem, inputs.count
+    solver = Fisher() if solver is None else solver
+    if not isinstance(solver, Fisher):
+        raise TypeError(f"`solver` must be a jaxglm.Fisher, not {solver!r}.")
+    estimate = (solve_on_host if inputs.on_host else solve_traced)(
+        X, problem, count, intercept, solver
+    )
+    concrete = not inputs.on_host and not is_traced(estimate)
+    if concrete and (estimate.status == Status.INVALID_INPUT).any():
+        # Arrays on a device are copied back only now that something is known to be wrong.
+        check_values(*jax.tree.map(np.asarray, (X, problem)), count)
+
+    xp = np if inputs.on_host else jnp
+    likelihood, df_resid = problem.likelihood, estimate.df_resid
+    theta = estimate.theta if likelihood.estimates_theta else getattr(likelihood.family, "theta", None)
+    cox_reid = uses_cox_reid(likelihood, df_resid)
+    df_test = None if cox_reid is None else xp.where(cox_reid, df_resid, np.inf)
+    result = Fit(
+        coef=estimate.coef,
+        se=estimate.se,
+        cov=estimate.cov,
+        deviance=estimate.deviance,
+        dispersion=estimate.dispersion,
+        theta=None if theta is None else xp.full_like(df_resid, theta),
+        df_resid=df_resid,
+        n_iter=estimate.n_iter,
+        status=estimate.status,
+        aliased=estimate.aliased,
+        diverged=estimate.diverged,
+        df_test=df_resid if likelihood.family.has_dispersion else df_test,
+        link=jax.tree.map(lambda x: xp.full_like(df_resid, x), likelihood.link),
+        intercept=intercept,
+        has_offset=problem.data.offset is not None,
+    )
+    if inputs.returns_jax:
+        return jax.device_put(result) if inputs.on_host else result
+    if count is not None:
+        return result
+    return jax.tree.map(lambda x: x[()], result)._replace(status=Status(int(result.status)))

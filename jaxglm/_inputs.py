@@ -1,0 +1,172 @@
+"""Turning a caller's arguments into a problem, or into an error that names what is wrong."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxglm._data import Data, Rule
+from jaxglm._families import Binomial
+from jaxglm._likelihood import Likelihood
+from jaxglm._problem import Problem
+from jaxglm._status import FitWarning
+from jaxglm._tree import is_traced
+
+
+class Inputs(NamedTuple):
+    X: Any
+    problem: Problem
+    count: int | None  # the number of fits in a batch; None for a single fit
+    on_host: bool  # whether the arrays are NumPy's
+    returns_jax: bool
+
+
+def numeric(name: str, values: Any) -> Any:
+    """A JAX array as it is, and anything else as a NumPy array of real numbers."""
+    if isinstance(values, list | tuple) and is_traced(values):
+        values = jnp.asarray(values)
+    if isinstance(values, np.ma.MaskedArray):
+        values = values.astype(float).filled(np.nan)
+    try:
+        array = values if isinstance(values, jax.Array) else np.asarray(values)
+        if array.dtype == object and not any(isinstance(x, str | bytes) for x in array.flat):
+            array = array.astype(float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"`{name}` must be an array of numbers, none missing: {error}") from None
+    if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
+        kind = "text" if array.dtype.kind in "OSUT" else str(array.dtype)
+        raise ValueError(f"`{name}` must hold real numbers, not {kind}.")
+    return array
+
+
+def prepare(
+    X: Any, data: Data, likelihood: Likelihood, start: Any, intercept: bool, dtype: DTypeLike | None
+) -> Inputs:
+    X = numeric("X", X)
+    if X.ndim != 2:
+        hint = " For a single predictor, pass X[:, None]." if X.ndim == 1 else ""
+        raise ValueError(f"`X` must have shape (n, p), not {X.shape}.{hint}")
+    n, q = len(X), X.shape[1] + intercept
+    if n == 0:
+        raise ValueError("`X` is empty: there are no rows to fit.")
+    if q == 0:
+        raise ValueError("`X` has no columns and intercept=False, so there is nothing to fit.")
+    if data.y is None:
+        raise ValueError("`y` is required.")
+    if data.trials is not None and not isinstance(likelihood.family, Binomial):
+        raise ValueError(f"`trials` is for binomial data, not the {likelihood.family.name} family.")
+    data = data._make(per_row(name, values, n) for name, values in data._asdict().items())
+    data = jax.tree.map(lambda x: x.T, data)
+    if start is not None:
+        start = numeric("start", start)
+        if start.ndim not in (1, 2) or start.shape[-1] != q:
+            order = ", the intercept first" if intercept else ""
+            raise ValueError(f"`start` must have shape ({q},) or (k, {q}){order}; got {start.shape}.")
+    likelihood = jax.tree.map(
+        lambda x: numeric("family", x), likelihood, is_leaf=lambda x: isinstance(x, list | tuple)
+    )
+    problem = Problem(data, likelihood, start)
+    count = _count(problem)
+
+    dtype, returns_jax = _dtype(X, problem, dtype)
+    on_host = not returns_jax or all(map(_in_host_memory, jax.tree.leaves((X, problem))))
+    if on_host:
+        X, problem = jax.tree.map(np.asarray, (X, problem))
+        check_values(X, problem, count)
+        # A view: JAX remembers the dtype with which it has traced an array object.
+        return Inputs(np.asarray(X, dtype).view(), problem, count, True, returns_jax)
+    X, problem = jax.tree.map(lambda x: jnp.asarray(x, dtype), (X, problem))
+    return Inputs(X, problem, count, False, True)
+
+
+def per_row(name: str, values: Any, n: int) -> Any:
+    if values is None:
+        return None
+    array = numeric(name, values)
+    if array.ndim == 0 and name != "y":
+        return array.reshape(1).repeat(n)
+    if array.ndim not in (1, 2) or len(array) != n:
+        raise ValueError(
+            f"`{name}` must have shape ({n},) or ({n}, k) to match the {n} rows of X, "
+            f"not {array.shape}."
+        )
+    return array
+
+
+def _count(problem: Problem) -> int | None:
+    """The number of fits that the arguments ask for."""
+    arrays = problem.data._asdict() | {"start": problem.start}
+    counts = {name: len(x) for name, x in arrays.items() if x is not None and x.ndim == 2}
+    for name, value in vars(problem.likelihood.family).items():
+        if np.ndim(value) > 1:
+            raise ValueError(f"`{name}` must be a number or have shape (k,), not {value.shape}.")
+        if np.ndim(value):
+            counts[name] = len(value)
+    if counts and problem.data.y.ndim == 1 and counts.keys() & {"theta", "power"}:
+        raise ValueError("A family's parameter has one value per response, but `y` has shape (n,).")
+    if len(set(counts.values())) > 1:
+        sizes = ", ".join(f"`{name}` has {size}" for name, size in counts.items())
+        raise ValueError(f"The shapes disagree on the number of responses: {sizes}.")
+    if 0 in counts.values():
+        raise ValueError("`y` is empty: there are no responses to fit.")
+    return next(iter(counts.values()), None)
+
+
+def _dtype(X: Any, problem: Problem, requested: DTypeLike | None) -> tuple[np.dtype, bool]:
+    """The dtype to fit in, and whether the results are JAX arrays."""
+    if requested is not None and np.dtype(requested) not in (np.float32, np.float64):
+        raise ValueError(f"`dtype` must be float32 or float64, not {np.dtype(requested)}.")
+    floating = [x for x in jax.tree.leaves((X, problem.data)) if x.dtype.kind not in "biu"]
+    if not (is_traced((X, problem)) or any(isinstance(x, jax.Array) for x in floating)):
+        return np.dtype(requested or np.float64), False
+    wide = not floating or any(x.dtype.itemsize >= 8 for x in floating)
+    dtype = jax.dtypes.canonicalize_dtype(requested or (np.float64 if wide else np.float32))
+    if dtype == np.float32 and (requested or X.dtype) == np.float64:
+        warnings.warn(
+            "Fitting in float32, which narrows the float64 `X`, because another argument is a JAX "
+            "array and jax_enable_x64 is off. Pass only NumPy arrays, turn on x64, or convert X.",
+            FitWarning,
+            stacklevel=4,
+        )
+    return dtype, True
+
+
+def _in_host_memory(x: Any) -> bool:
+    if not isinstance(x, jax.Array):
+        return True
+    return not is_traced(x) and [device.platform for device in x.devices()] == ["cpu"]
+
+
+def check_values(X: np.ndarray, problem: Problem, count: int | None) -> None:
+    """Raise for invalid data in a single fit, or in what the fits of a batch share."""
+    data, present = problem.data, problem.data.present_in_any()
+    if problem.start is not None and not np.isfinite(problem.start).all():
+        raise ValueError("`start` must be finite, not NaN or infinite.")
+    if not present.any():
+        raise ValueError("There are no rows to fit: every row has zero weight or zero trials.")
+    with np.errstate(over="ignore", invalid="ignore"):
+        suspect = not np.isfinite(X.sum())
+    if suspect:
+        bad = np.argwhere(~np.isfinite(X) & present[:, None])
+        if len(bad):
+            row, column = bad[0]
+            raise ValueError(
+                f"`X` must be finite, not NaN or infinite, but row {row}, column {column} is "
+                f"{X[row, column]}. Drop the row, or give it zero weight."
+            )
+    if count is not None:
+        shared = data._make(x if x is not None and x.ndim == 1 else None for x in data)
+        # Counts cannot be judged without their trials.
+        data = shared._replace(y=None) if shared.trials is not data.trials else shared
+    for rule in data.rules(problem.likelihood.family):
+        _enforce(rule, getattr(data, rule.argument), present)
+
+
+def _enforce(rule: Rule, values: np.ndarray, present: np.ndarray) -> None:
+    bad = present & ~rule.holds
+    if bad.any():
+        row = bad.argmax()
+        raise ValueError(f"`{rule.argument}` {rule.text}, but row {row} is {values[row]}.")

@@ -1,0 +1,114 @@
+"""A family under a link, as a function of one row's linear predictor."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxglm._calculus import with_curvature, with_slope
+from jaxglm._families import Binomial, Family, Gaussian, NegativeBinomial
+from jaxglm._links import CLogLog, Identity, Link, Log, Logit, LogLog, Probit
+from jaxglm._tree import Record
+
+_CANONICAL = {"gaussian": Identity, "binomial": Logit, "poisson": Log}
+_CONVEX: dict[str, type | tuple[type, ...]] = _CANONICAL | {
+    "binomial": (Logit, Probit, CLogLog, LogLog),
+    "gamma": Log,
+    "negative_binomial": Log,
+}
+
+
+class Likelihood(Record):
+    """Every method is elementwise, and none applies weights."""
+
+    family: Family
+    link: Link
+
+    @staticmethod
+    def of(family: str | Family, link: str | Link | None) -> "Likelihood":
+        family = Family.named(family)
+        link = family.default_link if link is None else Link.named(link)
+        capped = link.means[1] < family.means[1] and link.means == Binomial.means
+        if capped and not isinstance(family, Gaussian):
+            raise ValueError(
+                f"The {link.name} link gives means between 0 and 1, which does not suit the "
+                f"{family.name} family. Use log, identity, inverse, sqrt or Link.power."
+            )
+        return Likelihood(family, link)
+
+    @property
+    def estimates_theta(self) -> bool:
+        return isinstance(self.family, NegativeBinomial) and self.family.theta is None
+
+    def at_theta(self, theta: Array | None) -> "Likelihood":
+        """The same likelihood with a negative binomial's theta, if there is one, set."""
+        return self if theta is None else self._replace(family=self.family._replace(theta=theta))
+
+    @property
+    def is_canonical(self) -> bool:
+        """Whether the observed curvature is known to be the expected one."""
+        return isinstance(self.link, _CANONICAL.get(self.family.name.removeprefix("quasi"), ()))
+
+    @property
+    def is_convex(self) -> bool:
+        """Whether the loss is known to be convex and finite for every linear predictor."""
+        return isinstance(self.link, _CONVEX.get(self.family.name.removeprefix("quasi"), ()))
+
+    def loss(self, y: Array, eta: Array) -> Array:
+        return self.family.loss(y, self.link.mean(eta))
+
+    def half_deviance(self, y: Array, eta: Array) -> Array:
+        return self.family.half_deviance(y, self.link.mean(eta))
+
+    def expansion(self, y: Array, eta: Array) -> tuple[Array, Array, Array]:
+        """The loss, infinite at an invalid mean, with its slope and its observed curvature."""
+        if self.is_canonical:
+            return *with_slope(lambda eta: self.loss(y, eta), eta), self.information(eta)
+        loss, slope, curvature = with_curvature(lambda eta: self.loss(y, eta), eta)
+        if self.has_edges:
+            loss = jnp.where(self.clearance(eta) > 0, loss, jnp.inf)
+        return loss, slope, curvature
+
+    def information(self, eta: Array) -> Array:
+        """The expected curvature, which is R's working weight."""
+        return self.family.information(*with_slope(self.link.mean, eta))
+
+    def pearson_residual(self, y: Array, eta: Array) -> Array:
+        mean = self.link.mean(eta)
+        residual = self.family.residual(y, mean)
+        # The variance of a perfectly fitted row may underflow to zero.
+        variance = self.family.variance(mean)
+        exact = (variance == 0) & (residual**2 == 0)
+        return residual / jnp.sqrt(jnp.where(exact, 1, variance))
+
+    @property
+    def means(self) -> tuple[float, float]:
+        """The open interval of means that both the family and the link allow."""
+        (a, b), (c, d) = self.family.means, self.link.means
+        return max(a, c), min(b, d)
+
+    @property
+    def has_edges(self) -> bool:
+        """Whether some linear predictors give no valid mean."""
+        return self.link.bounded or self.means != self.link.means
+
+    @property
+    def can_separate(self) -> bool:
+        """Whether a response can lie at or beyond an end of the valid means."""
+        return any(math.isfinite(end) for end in self.means)
+
+    def ends(self, like: Array) -> Array:
+        """(2,) The linear predictors of the lowest and the highest mean; infinite unless edges."""
+        return self.link(jnp.array(self.means, like.dtype))
+
+    def clearance(self, eta: Array) -> Array:
+        """The distance to the nearest edge of the valid linear predictors; negative outside."""
+        ends = self.ends(eta)
+        return jnp.minimum(eta - ends.min(), ends.max() - eta)
+
+    def escape(self, y: Array) -> Array:
+        """+1 or -1 where the loss falls all the way as eta goes to that infinity, else 0."""
+        ends = self.ends(y)
+        signs = jnp.where(jnp.isinf(ends), jnp.sign(ends), 0)
+        lowest, highest = self.means
+        return jnp.where(y <= lowest, signs[0], jnp.where(y >= highest, signs[1], 0))

@@ -1,0 +1,163 @@
+"""Factor X'WX in column order, to the accuracy of a QR decomposition when that is needed.
+
+All of it is matrix products and `lax` loops. That keeps to what a design operator offers, and
+avoids batched LAPACK calls, which deadlock on JAX 0.10.2 when two threads make them at once.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxglm._data import Rows
+from jaxglm._design import Dense
+from jaxglm._lanes import any_lane
+from jaxglm._precision import dot, tolerances
+from jaxglm._tree import select
+
+_MAX_ROUNDS = 6
+_WIDEST_PANEL = 24  # the most columns that are faster to eliminate one by one
+_NOISE = 100  # rounding errors in a Gram matrix, in units of eps
+
+
+class Factor(NamedTuple):
+    """X'WX = U^-T diag(pivots) U^-1, on the columns that are kept.
+
+    Column j of X U is what is left of column j after regressing it on the kept ones before it,
+    and its pivot is its weighted sum of squares.
+    """
+
+    U: Array  # (q, q) unit upper triangular
+    pivots: Array  # (q,)
+    kept: Array  # (q,) bool
+    error: Array  # (q,) the relative rounding error of each pivot
+
+    @property
+    def root(self) -> Array:
+        """(q, q) A matrix R with R R' = (X'WX)^-1, which is zero for columns not kept."""
+        return self.U * jnp.where(self.kept, lax.rsqrt(jnp.where(self.kept, self.pivots, 1)), 0)
+
+    @property
+    def accurate(self) -> Array:
+        return jnp.all(~self.kept | (self.error <= tolerances(self.U.dtype).factor))
+
+
+def solve(root: Array, vector: Array) -> Array:
+    """(X'WX)^-1 vector, from `Factor.root`."""
+    return (root * (root * vector[:, None]).sum(axis=0)).sum(axis=1)
+
+
+def eliminate(gram: Array, skip: Array, floor: Array | float = 0.0) -> Factor:
+    """Gaussian elimination that passes over `skip`, and over pivots lost in rounding or `floor`."""
+    eps = tolerances(gram.dtype).eps
+    diagonal = jnp.abs(jnp.diagonal(gram))
+    least = jnp.where(skip, jnp.inf, jnp.maximum(floor, _NOISE * eps * diagonal))
+    U, pivots = _unpack((_by_columns if len(gram) <= _WIDEST_PANEL else _by_panels)(gram, least))
+    error = eps * (U * diagonal[:, None] * U).sum(axis=0) / jnp.abs(pivots)
+    return Factor(U, pivots, pivots > least, error)
+
+
+def _unpack(work: Array) -> tuple[Array, Array]:
+    index = jnp.arange(len(work))
+    return jnp.where(index[:, None] < index, work, index[:, None] == index), jnp.diagonal(work)
+
+
+def _by_columns(gram: Array, least: Array) -> Array:
+    """U above the diagonal, and the pivots on it."""
+    index = jnp.arange(len(gram))
+
+    def step(j: Array, work: Array) -> Array:
+        # Above row j, `work` holds U; from row j down, what remains to be eliminated.
+        row = lax.dynamic_index_in_dim(work, j, 0, keepdims=False)
+        column = lax.dynamic_index_in_dim(work, j, 1, keepdims=False)
+        pivot = lax.dynamic_index_in_dim(row, j, keepdims=False)
+        usable = pivot > lax.dynamic_index_in_dim(least, j, keepdims=False)
+        multiplier = jnp.where(usable, row / jnp.where(usable, pivot, 1), 0)
+        updated = jnp.where((index == j)[:, None], -multiplier, work - column[:, None] * multiplier)
+        return jnp.where(index > j, updated, work)
+
+    return lax.fori_loop(0, len(gram), step, gram)
+
+
+def _by_panels(gram: Array, least: Array) -> Array:
+    """`_by_columns`, several columns at a time, so that most of the work is matrix products."""
+    q = len(gram)
+    count = math.ceil(math.sqrt(q) / 2)
+    width = math.ceil(q / count)
+    extra = count * width - q
+    index, least = jnp.arange(q + extra), jnp.pad(least, (0, extra))
+
+    def step(panel: Array, work: Array) -> Array:
+        start = panel * width
+        rows = lax.dynamic_slice_in_dim(work, start, width, 0)
+        floors = lax.dynamic_slice_in_dim(least, start, width)
+        corner = _by_columns(lax.dynamic_slice_in_dim(rows, start, width, 1), floors)
+        U, pivots = _unpack(corner)
+        columns = dot(lax.dynamic_slice_in_dim(work, start, width, 1), U)
+        usable = (pivots > floors)[:, None] & (index >= start + width)
+        multipliers = jnp.where(usable, dot(lax.optimization_barrier(U.T), rows) / jnp.where(usable, pivots[:, None], 1), 0)
+        inside = ((start <= index) & (index < start + width))[:, None]
+        update = dot(lax.dynamic_update_slice_in_dim(columns, U, start, 0), multipliers)
+        work = jnp.where(inside & (index >= start), 0, work) - update
+        finished = lax.dynamic_update_slice_in_dim(columns, corner, start, 0)
+        return lax.dynamic_update_slice_in_dim(work, finished, start, 1)
+
+    return lax.fori_loop(0, count, step, jnp.pad(gram, (0, extra)))[:q, :q]
+
+
+def alias_floor(U: Array, norms: Array) -> Array:
+    """(q,) The pivots below which columns of X U are no more than rounding in X itself.
+
+    `norms` are those of the columns of X, so that the verdict does not depend on their units.
+    """
+    return (tolerances(U.dtype).alias * (jnp.abs(U) * norms[:, None]).sum(axis=0)) ** 2
+
+
+def refine(gram: Array, regram: Callable[[Array], Array], skip: Array, norms: Array) -> Factor:
+    """Eliminate, and repeat on the Gram matrix `regram(U)` of X U until every pivot is certain.
+
+    A Gram matrix holds half the digits of X. Each further round starts from columns that are more
+    nearly orthogonal, and so recovers more; well-conditioned columns need none.
+    """
+    eps = tolerances(gram.dtype).eps
+    identity = jnp.eye(len(gram), dtype=gram.dtype)
+
+    class State(NamedTuple):
+        factor: Factor
+        dropped: Array
+        unsure: Array
+        rounds: Array
+
+    def round_(state: State) -> State:
+        U = state.factor.U
+        current = lax.cond(any_lane(state.unsure & (state.rounds > 0)), regram, lambda _: gram, U)
+        new = eliminate(current, state.dropped, alias_floor(U, norms))
+        U = dot(U, new.U)
+        noise = _NOISE * eps * (new.U**2 * jnp.abs(jnp.diagonal(current))[:, None]).sum(axis=0)
+        dropped = state.dropped | ~(new.pivots + noise > alias_floor(U, norms))
+        # A column found dependent only now must leave the combinations it has entered.
+        entered = dropped[:, None] & (identity == 0) & (U != 0)
+        certain = dropped | (new.kept & (new.error <= tolerances(gram.dtype).factor))
+        error = jnp.where(certain & ~entered.any(), new.error, jnp.inf)
+        factor = Factor(jnp.where(entered, 0, U), new.pivots, new.kept & ~dropped, error)
+        unsure = (~certain.all() | entered.any()) & (state.rounds + 1 < _MAX_ROUNDS)
+        return select(state.unsure, State(factor, dropped, unsure, state.rounds + 1), state)
+
+    zeros = jnp.zeros_like(jnp.diagonal(gram))
+    first = State(Factor(identity + zeros, zeros, ~skip, zeros), skip, jnp.array(True), jnp.array(0))
+    return lax.while_loop(lambda state: any_lane(state.unsure), round_, first).factor
+
+
+def orthogonalize(design: Dense, weights: Array, skip: Array, norms: Array | None = None) -> Factor:
+    """The factor of X'WX, with columns that depend on earlier ones left out."""
+    rows = Rows(weights, weights, weights)
+
+    def gram(U: Array | None) -> Array:
+        return design.total(
+            lambda part, some: (part if U is None else part.times(U)).gram(some.weights), rows
+        )
+
+    first = gram(None)
+    return refine(first, gram, skip, jnp.sqrt(jnp.diagonal(first)) if norms is None else norms)

@@ -1,0 +1,141 @@
+"""What the scoring loop minimizes: the weighted loss of one fit, as a function of coefficients."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxglm._barrier import Barrier
+from jaxglm._data import Rows
+from jaxglm._design import Dense
+from jaxglm._families import Binomial
+from jaxglm._lanes import any_lane
+from jaxglm._likelihood import Likelihood
+from jaxglm._linalg import Factor, eliminate, refine
+from jaxglm._tree import Record, static
+
+# A row whose curvature has underflowed still pulls, as if its optimum were this far away.
+_FARTHEST = 1e6
+
+
+class Sweep(NamedTuple):
+    """The sums from one pass over the rows."""
+
+    value: Array
+    score: Array  # (q,) minus the gradient
+    curvature: Array  # (q, q)
+
+
+class Summary(NamedTuple):
+    """The sums that describe a finished fit."""
+
+    deviance: Array
+    pearson: Array
+    score: Array  # (q,)
+    information: Array  # (q, q) expected
+
+
+class Objective(Record):
+    design: Dense
+    likelihood: Likelihood
+    rows: Rows
+    pinned: Array  # (q,) coefficients that stay where they are
+    unit: Array  # what counts as a large change in a linear predictor
+    radius: Array | None = None  # a bound on the norms of the rows, to save a pass in `size`
+    barrier: Barrier | None = None
+    careful: bool = static(default=False)  # whether to factor the curvature to full accuracy
+    by_slope: bool = static(default=False)  # whether to leave the value at zero, saving its logs
+
+    def predictor(self, coef: Array) -> Array:
+        return self.design.matvec(coef) + self.rows.offset
+
+    def _expansion(self, y: Array, eta: Array, expected: Array) -> tuple[Array, Array, Array]:
+        def at(eta: Array) -> tuple[Array, Array, Array]:
+            loss, slope, observed = self.likelihood.expansion(y, eta)
+            information = self.likelihood.information(eta)
+            if self.careful and not self.likelihood.link.has_units:
+                information = jnp.maximum(information, jnp.abs(slope) / _FARTHEST)
+            return loss, slope, jnp.where(expected, information, observed)
+
+        return at(eta) if self.barrier is None else self.barrier.added(at, self.likelihood, y, eta)
+
+    def sweep(
+        self, coef: Array, expected: Array, fresh: Array | bool = True, basis: Array | None = None
+    ) -> Sweep:
+        """Evaluate at `coef`, with expected or observed curvature, which is zero unless `fresh`."""
+
+        def sums(part: Dense, rows: Rows) -> Sweep:
+            terms = self._expansion(rows.y, part.matvec(coef) + rows.offset, expected)
+            loss, slope, weights = map(rows.weighted, terms)
+            gram = (part if basis is None else part.times(basis)).gram
+            zeros = jnp.zeros((part.width, part.width), coef.dtype)
+            curvature = (
+                gram(weights) if fresh is True else lax.cond(fresh, gram, lambda _: zeros, weights)
+            )
+            value = jnp.zeros((), coef.dtype) if self.by_slope else loss.sum()
+            return Sweep(value, -part.rmatvec(slope), curvature)
+
+        return self.design.total(sums, self.rows)
+
+    def factor(self, curvature: Array, coef: Array, expected: Array) -> Factor:
+        """Factor the curvature that `sweep` gave for these arguments."""
+        if not self.careful:
+            return eliminate(curvature, self.pinned)
+        norms = jnp.sqrt(jnp.abs(jnp.diagonal(curvature)))
+        return refine(
+            curvature, lambda U: self.sweep(coef, expected, basis=U).curvature, self.pinned, norms
+        )
+
+    def moves(self, coef: Array, step: Array) -> Array:
+        """(n,) How far a step moves each linear predictor, relative to what is large for it."""
+        eta, likelihood = self.predictor(coef), self.likelihood
+        unit = self.unit if likelihood.link.has_units else jnp.maximum(jnp.abs(eta), 1)
+        if likelihood.has_edges:
+            room = jnp.abs(likelihood.clearance(eta))
+            if self.barrier is not None:
+                room += self.barrier.resolution(likelihood, self.rows.y)
+            unit = room if likelihood.link.has_units else jnp.minimum(room, unit)
+        return jnp.where(self.rows.present, self.design.matvec(step) / unit, 0)
+
+    def size(self, coef: Array, step: Array) -> Array:
+        """The largest of the `moves`, or a bound on it."""
+        if self.radius is None or self.likelihood.has_edges:
+            return jnp.abs(self.moves(coef, step)).max()
+        return self.radius * jnp.sqrt(((step / self.unit) ** 2).sum())
+
+    def summary(self, coef: Array) -> Summary:
+        likelihood = self.likelihood
+
+        def sums(part: Dense, rows: Rows) -> Summary:
+            eta = part.matvec(coef) + rows.offset
+            if likelihood.has_edges:  # an optimum on an edge may lie a rounding error beyond it
+                eta = jnp.clip(eta, likelihood.ends(eta).min(), likelihood.ends(eta).max())
+            deviance = _deviance(likelihood, rows, eta)
+            pearson = jnp.zeros_like(deviance)
+            if likelihood.family.has_dispersion:
+                pearson = rows.weighted(likelihood.pearson_residual(rows.y, eta) ** 2).sum()
+            score = -part.rmatvec(rows.weighted(likelihood.expansion(rows.y, eta)[1]))
+            information = part.gram(rows.weighted(likelihood.information(eta)))
+            return Summary(deviance, pearson, score, information)
+
+        return self.design.total(sums, self.rows)
+
+
+def _deviance(likelihood: Likelihood, rows: Rows, eta: Array) -> Array:
+    def total(half: Callable[[Array, Array], Array]) -> Array:
+        return 2 * rows.weighted(half(rows.y, eta)).sum()
+
+    if not isinstance(likelihood.family, Binomial):
+        return total(likelihood.half_deviance)
+    # For outcomes of 0 and 1 the loss is the deviance, at a third of the cost.
+    proportions = any_lane(rows.weighted(rows.y * (1 - rows.y)).sum() > 0)
+    return lax.cond(proportions, lambda: total(likelihood.half_deviance), lambda: total(likelihood.loss))
+
+
+def unit_of(likelihood: Likelihood, rows: Rows) -> Array:
+    """What counts as a large change in a linear predictor that has no edge to be measured by."""
+    if likelihood.has_edges or not likelihood.link.has_units:
+        return jnp.ones((), rows.y.dtype)
+    spread = rows.average(jnp.abs(rows.y - rows.offset))
+    return jnp.where(spread > 0, spread, 1)

@@ -1,0 +1,48 @@
+"""What the solvers ask of each floating-point type, and the JAX settings they run under."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+
+class Tolerances(NamedTuple):
+    eps: float
+    step: float  # the change in the linear predictor at which a fit has converged
+    noise: float  # the largest change that may be put down to rounding, once steps stop shrinking
+    factor: float  # the relative error allowed in a factor of X'WX
+    alias: float  # a combination of columns this small, relative to its terms, is zero
+
+
+_TOLERANCES = {
+    np.dtype("float64"): Tolerances(2.0**-52, step=1e-8, noise=1e-5, factor=1e-9, alias=2e-12),
+    np.dtype("float32"): Tolerances(2.0**-23, step=1e-5, noise=3e-3, factor=2e-4, alias=5e-7),
+}
+
+
+def tolerances(dtype: DTypeLike) -> Tolerances:
+    return _TOLERANCES[np.dtype(dtype)]
+
+
+def dot(a: Array, b: Array) -> Array:
+    """A matrix product at full precision, which GPUs and TPUs do not give float32 by default."""
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+@contextlib.contextmanager
+def standard_promotion() -> Iterator[None]:
+    """NumPy's broadcasting and promotion, whatever the caller has chosen for their own code."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+@contextlib.contextmanager
+def host_scope() -> Iterator[None]:
+    """Compute now, with float64 available, even inside a caller's `jit`. Each thread enters it."""
+    with jax.enable_x64(True), jax.core.eval_context(), standard_promotion():
+        yield

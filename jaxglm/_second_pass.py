@@ -1,0 +1,170 @@
+"""The pass for fits that the first could not finish: the same loop, with every repair.
+
+It works on X itself, since the shared basis may have rounded away what this fit depends on. It
+finds the fit's own rank, then alternates a few scoring steps with a look at what is in the way:
+separated rows are set aside, a barrier is lowered towards the edge, theta is updated.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxglm._barrier import DECAY, FIRST_STRENGTH, Barrier
+from jaxglm._basis import Scaled
+from jaxglm._linalg import Factor, orthogonalize, solve
+from jaxglm._objective import Objective, unit_of
+from jaxglm._precision import dot, tolerances
+from jaxglm._problem import Estimate, Problem, Settings, report
+from jaxglm._scoring import Iterate, Schedule, score
+from jaxglm._separation import Separation, extend, limit_deviance, near_limit
+from jaxglm._start import null_intercept, typical_mean
+from jaxglm._status import Status
+from jaxglm._theta import update_theta, uses_cox_reid
+from jaxglm._tree import select
+
+_SWEEPS_PER_ROUND = 8
+_MAX_ROUNDS = 200
+
+
+class _Round(NamedTuple):
+    iterate: Iterate
+    hint: Array  # (q,) the latest step
+    separation: Separation
+    barrier: Barrier | None
+    gap: Array  # from the closest row to an edge, at the barrier's previous strength
+    theta: Array | None
+    status: Array
+    going: Array
+    count: Array
+
+
+def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Settings) -> Estimate:
+    design, likelihood = matrix.design, problem.likelihood
+    rows, nobs, _ = problem.data.fold(likelihood.family, matrix.usable)
+    rank = orthogonalize(design, rows.present.astype(nobs.dtype), jnp.zeros_like(first.aliased))
+    typical = typical_mean(likelihood, rows)
+    theta = jnp.full_like(nobs, jnp.inf) if likelihood.estimates_theta else None
+    cox_reid = uses_cox_reid(likelihood, nobs - rank.kept.sum())
+    barrier = Barrier(jnp.full_like(nobs, FIRST_STRENGTH), typical) if likelihood.has_edges else None
+    unit = unit_of(likelihood, rows)
+    whole = Objective(design, likelihood, rows, ~rank.kept, unit, careful=True)
+    schedule = Schedule(settings.tol(nobs), settings.solver.max_iter, _SWEEPS_PER_ROUND)
+
+    def objective_at(theta: Array | None, barrier: Barrier | None) -> Objective:
+        return whole._replace(likelihood=likelihood.at_theta(theta), barrier=barrier)
+
+    def advance(state: _Round) -> _Round:
+        objective = objective_at(state.theta, state.barrier)
+        iterate, separation = state.iterate, state.separation
+        if likelihood.can_separate:
+            separation = extend(separation, objective, iterate.coef, state.hint, state.going)
+            changed = (separation.rows != state.separation.rows).any()
+            iterate = select(changed, Iterate.at(iterate.coef, iterate.n_iter), iterate)
+        objective = separation.remainder(objective)
+        iterate = score(objective, iterate, state.going, schedule)
+        finished, theta = iterate.converged, state.theta
+        barrier, gap, status = state.barrier, state.gap, jnp.array(Status.CONVERGED.value)
+        if theta is not None:
+            theta, settled = update_theta(objective, iterate, theta, cox_reid, state.going & finished)
+            finished &= settled
+        if barrier is not None:
+            lowered, new_gap, status, last = _lower(barrier, objective, iterate.estimate, gap)
+            barrier, gap = select(finished, (lowered, new_gap), (barrier, gap))
+            finished &= last
+        # A stall may come from rows that are separated, so it gets one more look.
+        stuck = (iterate.stalled & (iterate.n_iter <= state.iterate.n_iter + 1) & (state.count > 0))
+        stuck |= (iterate.n_iter >= schedule.max_iter) | (state.count >= _MAX_ROUNDS)
+        restart = iterate.converged | iterate.stalled
+        return _Round(
+            iterate=select(restart, Iterate.at(iterate.estimate, iterate.n_iter), iterate),
+            hint=iterate.step,
+            separation=separation,
+            barrier=barrier,
+            gap=gap,
+            theta=theta,
+            status=jnp.where(finished, status, Status.NOT_CONVERGED).astype(state.status.dtype),
+            going=~finished & ~stuck,
+            count=state.count + 1,
+        )
+
+    guess, hint = (_unalias(rank, x * matrix.scale) for x in (first.coef, first.step))
+    start = _start(objective_at(theta, barrier), rank, guess, typical, settings.intercept)
+    state = _Round(
+        iterate=Iterate.at(start, first.n_iter)._replace(
+            # With no steps left, the first pass's iterate stands.
+            coef=jnp.where(first.n_iter < schedule.max_iter, start, guess)
+        ),
+        hint=hint,
+        separation=Separation.none(whole),
+        barrier=barrier,
+        gap=jnp.full_like(nobs, jnp.inf),
+        theta=theta,
+        status=first.status,
+        going=jnp.array(True),
+        count=jnp.array(0),
+    )
+    state = lax.while_loop(lambda state: state.going, advance, state)
+
+    coef, separation, yes = state.iterate.coef, state.separation, jnp.array(True)
+    whole = objective_at(state.theta, None)
+    objective = separation.remainder(whole)
+    summary = objective.summary(coef)
+    factor = objective.factor(summary.information, coef, yes)
+    beyond = limit_deviance(separation, whole)
+    summary = summary._replace(deviance=summary.deviance + beyond, pearson=summary.pearson + beyond)
+    reliable = factor.accurate & jnp.all(factor.kept | separation.pinned)
+    on_edge = state.status == Status.BOUNDARY
+    done = (on_edge | ((state.status == Status.CONVERGED) & reliable)) & rank.accurate
+    done &= jnp.isfinite(summary.deviance)
+    separated = done & separation.rows.any()
+    status = jnp.where(separated, Status.SEPARATED, state.status)
+    return report(
+        likelihood=likelihood,
+        summary=summary,
+        coef=near_limit(separation, whole, coef) if likelihood.can_separate else coef,
+        step=state.hint,
+        root=jnp.where(on_edge, jnp.nan, factor.root),
+        scale=matrix.scale,
+        theta=state.theta,
+        nobs=nobs,
+        n_iter=state.iterate.n_iter,
+        status=jnp.where(done, status, Status.NOT_CONVERGED),
+        aliased=~rank.kept,
+        diverged=separation.diverged & separated,
+    )
+
+
+def _unalias(rank: Factor, coef: Array) -> Array:
+    """The coefficients that give the same linear predictor without the aliased columns."""
+    coef = jnp.where(jnp.isfinite(coef).all(), coef, 0)
+    return jnp.where(rank.kept, coef - dot(rank.U, jnp.where(rank.kept, 0, coef)), 0)
+
+
+def _start(whole: Objective, rank: Factor, guess: Array, typical: Array, intercept: bool) -> Array:
+    """The first pass's iterate, or if it is better, the least-squares fit to a constant mean."""
+    rows, likelihood = whole.rows, whole.likelihood
+    target = jnp.where(rows.present, likelihood.link(typical) - rows.offset, 0)
+    flat = solve(rank.root, whole.design.rmatvec(target))
+    if intercept:
+        shifted = rows._replace(offset=whole.predictor(flat))
+        flat = flat.at[0].add(null_intercept(likelihood, shifted, typical))
+    values = lax.map(lambda coef: whole.sweep(coef, jnp.array(True)).value, jnp.stack([guess, flat]))
+    return jnp.where(values[0] <= jnp.nan_to_num(values[1], nan=jnp.inf), guess, flat)
+
+
+def _lower(
+    barrier: Barrier, objective: Objective, coef: Array, previous_gap: Array
+) -> tuple[Barrier, Array, Array, Array]:
+    """After convergence under a barrier: the next one, the gap, the status, and if it is final."""
+    rows, likelihood = objective.rows, objective.likelihood
+    eta = objective.predictor(coef)
+    gap = jnp.where(rows.present, barrier.gaps(likelihood, rows.y, eta), 1).min()
+    # A row held off the edge only by the barrier follows it down.
+    touching = (gap < previous_gap / 2) | (gap < 1e3 * barrier.strength)
+    on_edge = barrier.is_last & (barrier.strength > 0) & touching
+    feasible = gap > -tolerances(gap.dtype).noise
+    status = jnp.where(feasible, Status.BOUNDARY, Status.NOT_CONVERGED)
+    strength = jnp.where(barrier.is_last, 0, barrier.strength * DECAY)
+    final = on_edge | (barrier.strength == 0)
+    return barrier._replace(strength=strength), gap, jnp.where(on_edge, status, Status.CONVERGED), final

@@ -1,0 +1,103 @@
+"""Proving that no finite estimate exists.
+
+Some rows are fitted best at an infinite linear predictor: a zero count under the log link, say.
+They are separated if some direction in the coefficients moves each of them that way and moves no
+other row. The likelihood then rises without end, towards the fit of the remaining rows alone.
+The iterates only suggest which rows; the verdict rests on finding such a direction.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxglm._lanes import any_lane
+from jaxglm._linalg import Factor, alias_floor, orthogonalize
+from jaxglm._objective import Objective
+from jaxglm._precision import dot, tolerances
+from jaxglm._tree import select
+
+_MAX_TRIES = 4
+
+
+class Separation(NamedTuple):
+    rows: Array  # (n,) the separated rows
+    direction: Array  # (q,) moves all of them outwards, and no other
+    pinned: Array  # (q,) columns that are aliased on the remaining rows
+    diverged: Array  # (q,) coefficients that the remaining rows do not determine
+
+    @staticmethod
+    def none(whole: Objective) -> "Separation":
+        nothing = jnp.zeros_like(whole.pinned)
+        direction = jnp.zeros(nothing.shape, whole.rows.y.dtype)
+        return Separation(jnp.zeros(whole.rows.y.shape, bool), direction, whole.pinned, nothing)
+
+    def remainder(self, whole: Objective) -> Objective:
+        return whole._replace(rows=whole.rows.without(self.rows), pinned=self.pinned)
+
+
+def extend(
+    known: Separation, whole: Objective, coef: Array, step: Array, active: Array
+) -> Separation:
+    """Look for more separated rows, among those that `step` moves out or `coef` has put far out."""
+    design, rows, likelihood = whole.design, whole.rows, whole.likelihood
+    limits = tolerances(coef.dtype)
+    live = rows.present & ~known.rows
+    sign = jnp.where(rows.present, likelihood.escape(rows.y), 0)
+    pull = jnp.where(live, jnp.abs(likelihood.expansion(rows.y, whole.predictor(coef))[1]), 0)
+    outward = sign * whole.moves(coef, step) > 1e-3
+    suspects = live & (sign != 0) & (outward | (pull <= limits.eps**0.4 * pull.max()))
+
+    def attempt(carry: tuple[Array, Array, Separation]) -> tuple[Array, Array, Separation]:
+        tries, suspects, found = carry
+        rest = jnp.where(live & ~suspects, 1, 0).astype(coef.dtype)
+        factor = orthogonalize(design, rest, whole.pinned)
+        null = _null_space(factor, whole, rest)
+
+        def outwards(guess: Array) -> tuple[Array, Array]:
+            direction = dot(null, guess)
+            rounding = 4 * limits.alias * design.absolute().matvec(dot(abs(null), abs(guess)))
+            return direction, suspects & (sign * design.matvec(direction) > rounding)
+
+        by_step, by_coef = outwards(step), outwards(coef)
+        direction, moved = select(by_step[1].sum() >= by_coef[1].sum(), by_step, by_coef)
+        proved = moved.any() & (moved == suspects).all() & factor.accurate
+
+        # Enough of the earlier direction keeps the earlier rows moving out.
+        against = -design.matvec(direction) / design.matvec(known.direction)
+        direction += 2 * jnp.where(known.rows, against, 0).max(initial=0) * known.direction
+        direction += known.direction
+        new = Separation(known.rows | suspects, direction, ~factor.kept, (null != 0).any(axis=1))
+        return tries + 1, moved & (moved != suspects).any(), select(proved, new, found)
+
+    def unsettled(carry: tuple[Array, Array, Separation]) -> Array:
+        return any_lane(carry[1].any()) & (carry[0] < _MAX_TRIES)
+
+    return lax.while_loop(unsettled, attempt, (jnp.array(0), suspects & active, known))[2]
+
+
+def _null_space(factor: Factor, whole: Objective, rest: Array) -> Array:
+    """(q, q) Directions that move none of the rows `rest`, with rounding residue set to zero."""
+    null = jnp.where(factor.kept | whole.pinned, 0, factor.U)
+    norms = jnp.sqrt(whole.design.squared().rmatvec(rest))
+    # An entry is real if the other columns cannot make up for leaving its column out.
+    inflation = (factor.root**2).sum(axis=1, keepdims=True)
+    real = null**2 > alias_floor(null, norms) * inflation
+    return jnp.where(real, null, 0)
+
+
+def near_limit(separation: Separation, whole: Objective, coef: Array) -> Array:
+    """Move the coefficients out until every separated row is fitted all but exactly."""
+    likelihood, rows = whole.likelihood, whole.rows
+    lowest, highest = likelihood.means
+    gap = tolerances(coef.dtype).eps ** 0.7
+    target = likelihood.link(jnp.where(rows.y <= lowest, lowest + gap, highest - gap))
+    distance = (target - whole.predictor(coef)) / whole.design.matvec(separation.direction)
+    return coef + jnp.where(separation.rows, distance, 0).max(initial=0) * separation.direction
+
+
+def limit_deviance(separation: Separation, whole: Objective) -> Array:
+    """The separated rows' share of the deviance: zero, unless y lies beyond the valid means."""
+    rows = whole.rows
+    miss = rows.y - jnp.clip(rows.y, *whole.likelihood.means)
+    return rows.weighted(jnp.where(separation.rows, miss**2, 0)).sum()

@@ -1,0 +1,64 @@
+"""Pytree helpers: a frozen record type, and operations on every leaf of one."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, Self, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+T = TypeVar("T")
+
+
+def static(**kwargs: Any) -> Any:
+    """Declare a field of a `Record` as structure: a new value compiles anew."""
+    return dataclasses.field(metadata={"static": True}, **kwargs)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+class Record:
+    """A frozen dataclass that is also a pytree."""
+
+    def __init_subclass__(cls) -> None:
+        fields = dataclasses.fields(dataclasses.dataclass(frozen=True)(cls))  # type: ignore[arg-type]
+        leaves = [f.name for f in fields if not f.metadata.get("static")]
+        structure = [f.name for f in fields if f.metadata.get("static")]
+
+        def flatten(record: Record) -> tuple[list[Any], tuple[Any, ...]]:
+            values = vars(record)
+            return [values[name] for name in leaves], tuple(values[name] for name in structure)
+
+        def unflatten(fixed: tuple[Any, ...], children: Iterable[Any]) -> Record:
+            # JAX rebuilds trees around placeholders, which a constructor's checks would refuse.
+            record = object.__new__(cls)
+            vars(record).update(zip(leaves + structure, (*children, *fixed), strict=True))
+            return record
+
+        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+
+    def _replace(self, **changes: Any) -> Self:
+        record = object.__new__(type(self))
+        vars(record).update(vars(self), **changes)
+        return record
+
+
+def select(condition: Array, if_true: T, if_false: T) -> T:
+    """`where` on two trees of the same structure."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def cast(tree: T, dtype: DTypeLike) -> T:
+    """Convert the floating leaves of a tree."""
+
+    def convert(leaf: Any) -> Any:
+        floating = jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+        return jnp.asarray(leaf, dtype) if floating else leaf
+
+    return jax.tree.map(convert, tree)
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf belongs to a caller's `jit`, `vmap` or `grad`."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

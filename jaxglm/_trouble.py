@@ -1,0 +1,75 @@
+"""Saying what went wrong with a fit, where, and what to do about it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxglm._result import Fit
+from jaxglm._status import Status
+
+_LISTED = 5
+
+_ADVICE = {
+    Status.INVALID_INPUT: (
+        "The data are invalid (NaN, infinite, a negative weight, outside the family's support, or "
+        "no rows), so the results are NaN. Give missing values zero weight, or fit one of these "
+        "responses alone to see the row at fault."
+    ),
+    Status.SEPARATED: (
+        "Separation: no finite estimate exists for {diverged}, as happens when a group has no "
+        "events or the predictors split the outcomes. Those values show only a direction, and "
+        "their standard errors are NaN; the deviance and the other coefficients hold. Use a "
+        "likelihood-ratio test, or merge the sparse levels."
+    ),
+    Status.BOUNDARY: (
+        "The optimum is on the boundary of the valid means, so standard errors and p-values are "
+        "NaN. Use a likelihood-ratio test, or a link without an edge, such as log or logit."
+    ),
+    Status.NOT_CONVERGED: (
+        "The solver did not converge, so the coefficients are its last iterate and standard "
+        "errors are NaN. {remedy}"
+    ),
+}
+_ALIASED = (
+    "Aliased, as a linear combination of earlier columns on the rows used: {aliased}. Such columns "
+    "are left out, with NaN standard errors; remove them, or add data that tell them apart."
+)
+
+
+def listing(labels: Sequence[Any]) -> str:
+    more = f" and {len(labels) - _LISTED} more" if len(labels) > _LISTED else ""
+    return ", ".join(map(str, labels[:_LISTED])) + more
+
+
+def describe(
+    fit: Fit, names: Sequence[str] | None = None, responses: Sequence[Any] | None = None
+) -> list[str]:
+    """A paragraph for each kind of trouble in a concrete fit or batch."""
+    status, aliased, diverged = map(np.asarray, (fit.status, fit.aliased, fit.diverged))
+    if not (status.any() or aliased.any()):
+        return []
+    q = aliased.shape[-1]
+    if names is None:
+        names = ["the intercept"] * fit.intercept
+        names += [f"column {j} of X" for j in range(q - fit.intercept)]
+
+    def columns(mask: np.ndarray) -> str:
+        return listing([names[j] for j in np.flatnonzero(mask.reshape(-1, q).any(axis=0))])
+
+    remedy = "Raise the solver's max_iter, or try another start or link."
+    if fit.coef.dtype == np.float32:
+        remedy = f"float32 may be too coarse for these data: centre X, or use float64. {remedy}"
+    details = {"diverged": columns(diverged), "aliased": columns(aliased), "remedy": remedy}
+    kinds = [(status == code, advice) for code, advice in _ADVICE.items()]
+    paragraphs = []
+    for affected, advice in [*kinds, (aliased.any(axis=-1), _ALIASED)]:
+        if affected.any():
+            where = ""
+            if status.ndim:
+                at = np.flatnonzero(affected)
+                which = listing(list(at) if responses is None else [responses[i] for i in at])
+                plural = "s" * (len(at) > 1)
+                where = f"{len(at)} of {status.size} fits (response{plural} {which}). "
+            paragraphs.append(where + advice.format(**details))
+    return paragraphs
