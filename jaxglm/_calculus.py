@@ -92,6 +92,20 @@ def times_log(y: Array, x: Array, log_x: Array) -> Array:
     return y * jnp.where((y == 0) & (x == 0), 0, log_x)
 
 
+@jax.custom_jvp
+def log_ratio(a: Array, b: Array, shift: Array) -> Array:
+    """log((a + shift) / (b + shift)), for a ratio near 1 or far from it."""
+    return jnp.sign(a - b) * log1p(jnp.abs(a - b) / (jnp.minimum(a, b) + shift))
+
+
+# Autodiff would square the ratio, which can overflow.
+log_ratio.defjvps(
+    lambda tangent, _, a, b, shift: tangent / (a + shift),
+    lambda tangent, _, a, b, shift: -tangent / (b + shift),
+    lambda tangent, _, a, b, shift: tangent * ((b - a) / (b + shift) / (a + shift)),
+)
+
+
 def divergence(y: Array, mu: Array, log_mu: Array) -> Array:
     """y log(y / mu) - y + mu, to full precision when both are huge or when mu underflows."""
     floor = math.sqrt(jnp.finfo(mu.dtype).tiny)

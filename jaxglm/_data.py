@@ -89,7 +89,10 @@ class Data(NamedTuple):
         ones = jnp.ones(self.y.shape, self.y.dtype)
         present = self.present if self.multipliers else ones > 0
         weights = jnp.where(present, math.prod(self.multipliers.values(), start=ones), 0)
-        y = self.y if self.trials is None else self.y / jnp.where(present, self.trials, 1)
+        y = self.y
+        if self.trials is not None:
+            # XLA may multiply by the reciprocal, which can leave all successes just short of 1.
+            y = jnp.where(y == self.trials, 1, y / jnp.where(present, self.trials, 1))
         offset = jnp.zeros_like(ones) if self.offset is None else self.offset
         nobs = jnp.where(present, ones if self.freq_weights is None else self.freq_weights, 0).sum()
         holds = functools.reduce(operator.and_, (rule.holds for rule in self.rules(family)), usable)

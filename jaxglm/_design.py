@@ -55,13 +55,20 @@ class Dense(Record):
     def part(self, start: Any, size: int) -> "Dense":
         return Dense(lax.dynamic_slice_in_dim(self.columns, start, size, axis=1))
 
+    def vectorized(self, rows: Rows) -> tuple["Dense", Rows]:
+        """The same problem, with absent rows added so that a sweep is whole vectors."""
+        n = len(rows.weights)
+        extra = (0, 0 if 0 < self.chunk < n else _whole_vectors(n) - n)
+        design = self._replace(columns=jnp.pad(self.columns, ((0, 0), extra)))
+        return design, Rows(*(jnp.pad(values, extra) for values in rows))
+
     def total(self, f: Callable[["Dense", Rows], T], rows: Rows) -> T:
         """Sum `f` over chunks of rows, so that its intermediate arrays stay in cache."""
         n = len(rows.weights)
         if not 0 < self.chunk < n:
             return f(self, rows)
         count = -(-n // self.chunk)
-        size = -(-n // count)
+        size = min(n, _whole_vectors(-(-n // count)))
 
         @jax.jit
         def piece(i: Array) -> T:
@@ -78,8 +85,14 @@ class Dense(Record):
         return lax.scan(add, zero, indices)[0]
 
 
+def _whole_vectors(rows: int) -> int:
+    """Round up to whole SIMD vectors: a few rows left over can slow `exp` by half."""
+    multiple = 16 if rows > 128 else 8
+    return -(-rows // multiple) * multiple
+
+
 def _plain_gram(columns: Array, weights: Array) -> Array:
-    return dot(columns * weights, columns.T)
+    return dot(columns * weights[None], columns.T)
 
 
 _gram = custom_vmap(_plain_gram)

@@ -31,7 +31,9 @@ def on_host(f: Callable[..., Any], *arguments: Any) -> Any:
     piece = min(_PIECE, max(256, power_of_two(size)))
     with host_scope():
         pieces = [
-            _apply(f, structure.unflatten([np.resize(x[i : i + piece], piece) for x in flat]))
+            _apply(
+                f, jax.tree.unflatten(structure, [np.resize(x[i : i + piece], piece) for x in flat])
+            )
             for i in range(0, max(size, 1), piece)
         ]
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:size].reshape(shape), *pieces)

@@ -10,6 +10,8 @@ from jax import Array
 
 from jaxglm._basis import Basis, scaled, shared_basis
 from jaxglm._batching import blocking, map_blocks, power_of_two, repair_lanes, scan_blocks
+from jaxglm._data import Data
+from jaxglm._families import Binomial
 from jaxglm._first_pass import first_pass
 from jaxglm._lanes import only_if
 from jaxglm._precision import host_scope, standard_promotion
@@ -130,14 +132,16 @@ def _solve_batch(
 
     unfinished = np.flatnonzero(estimate.status == Status.NOT_CONVERGED)
     if len(unfinished):
-        repaired = map_blocks(second, unfinished, repair_lanes(n, q))
+        repaired = map_blocks(
+            second, unfinished, min(repair_lanes(n, q), blocking(n, q, count).lanes)
+        )
         for whole, part in zip(jax.tree.leaves(estimate), jax.tree.leaves(repaired), strict=True):
             whole[unfinished] = part
     return estimate
 
 
 def _padded(X: np.ndarray, problem: Problem, intercept: bool) -> tuple[np.ndarray, Problem]:
-    """Add absent rows and empty columns, so that small problems share a few compiled shapes."""
+    """Add absent rows, empty columns and defaults, so that small problems compile alike."""
     n, p = X.shape
     rows, columns = max(256, power_of_two(n)), max(8, power_of_two(p + intercept))
 
@@ -152,7 +156,8 @@ def _padded(X: np.ndarray, problem: Problem, intercept: bool) -> tuple[np.ndarra
         return grown(values, values.shape, (rows,))
 
     data, start = problem.data, problem.start
-    data = data._make(map(per_row, data, (None, 1.0, None, 0.0, None)))
+    trials = 1.0 if isinstance(problem.likelihood.family, Binomial) else None
+    data = Data(*map(per_row, data, (None, 1.0, 1.0, 0.0, trials)))
     start = None if start is None else grown(start, start.shape, (columns,))
     return grown(X, X.shape, (rows, columns - intercept)), problem._replace(data=data, start=start)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxglm._calculus import box_cox, divergence, log, log1p, times_log
+from jaxglm._calculus import box_cox, divergence, log, log_ratio, times_log
 from jaxglm._links import LINKS, Link, Mean, NegativeBinomialLogit
 from jaxglm._tree import Record, is_traced, static
 
@@ -116,7 +116,9 @@ class Binomial(Family):
         return divergence(y, mean.value, mean.log) + failures
 
     def loss(self, y: Array, mean: Mean) -> Array:
-        return -times_log(y, mean.value, mean.log) - times_log(1 - y, mean.complement, mean.log_complement)
+        return -times_log(y, mean.value, mean.log) - times_log(
+            1 - y, mean.complement, mean.log_complement
+        )
 
     def variance(self, mean: Mean) -> Array:
         return mean.value * mean.complement
@@ -266,7 +268,7 @@ class NegativeBinomial(Family):
     >>> y = [0, 1, 9, 2, 0, 14, 3, 30]
     >>> fit = jaxglm.fit(np.empty((8, 0)), y, jaxglm.NegativeBinomial(method="ml"))
     >>> round(float(fit.theta), 2)
-    0.48
+    0.49
     """
 
     name = "negative_binomial"
@@ -303,8 +305,10 @@ class NegativeBinomial(Family):
         theta = self.finite_theta(mean.value)
         excess = (y - mean.value) / (mean.value + theta)
         scale = (y + theta) / (mean.value + theta)
-        log_scale = jnp.where(excess > -0.5, log1p(jnp.maximum(excess, -0.5)), log(scale))
-        return divergence(y, mean.value * scale, mean.log + log_scale) + theta * (excess - log_scale)
+        log_scale = log_ratio(y, mean.value, theta)
+        return divergence(y, mean.value * scale, mean.log + log_scale) + theta * (
+            excess - log_scale
+        )
 
     def loss(self, y: Array, mean: Mean) -> Array:
         theta = self.finite_theta(mean.value)

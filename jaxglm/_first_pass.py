@@ -15,11 +15,11 @@ from jaxglm._problem import Estimate, Problem, Settings, report
 from jaxglm._scoring import Iterate, Schedule, score
 from jaxglm._start import null_intercept, typical_mean
 from jaxglm._status import Status
-from jaxglm._theta import update_theta, uses_cox_reid
+from jaxglm._theta import Search, uses_cox_reid
 from jaxglm._tree import cast, select
 
 _MAX_SWEEPS = 25
-_MAX_THETA_ROUNDS = 30
+_MAX_TURNS = 12
 
 
 def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
@@ -27,8 +27,9 @@ def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
     rows, nobs, valid = problem.data.fold(likelihood.family, basis.usable)
     theta = jnp.full_like(nobs, jnp.inf) if likelihood.estimates_theta else None
     unit = unit_of(likelihood, rows)
+    design, rows = basis.design.vectorized(rows)
     objective = Objective(
-        basis.design, likelihood.at_theta(theta), rows, basis.aliased, unit, basis.radius
+        design, likelihood.at_theta(theta), rows, basis.aliased, unit, basis.radius
     )
     tol = settings.tol(nobs)
     schedule = Schedule(tol, settings.solver.max_iter, _MAX_SWEEPS)
@@ -44,7 +45,7 @@ def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
         state = score(objective, state, valid, schedule)
     else:
         cox_reid = uses_cox_reid(likelihood, nobs - (~basis.aliased).sum())
-        state, theta = _alternate(objective, state, theta, cox_reid, valid, schedule)
+        state, theta = _alternate(objective, state, cox_reid, valid, schedule)
         objective = objective._replace(likelihood=likelihood.at_theta(theta))
 
     coef = state.estimate
@@ -60,7 +61,10 @@ def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
         & factor.accurate
         & jnp.all(basis.aliased | (factor.kept & (factor.pivots > floor)))
         & (objective.size(coef, step) <= 10 * tol)
-        & ((summary.score * step).sum() <= max(tol, tolerances(nobs.dtype).step) / 100 * summary.deviance)
+        & (
+            (summary.score * step).sum()
+            <= max(tol, tolerances(nobs.dtype).step) / 100 * summary.deviance
+        )
         & jnp.isfinite(summary.deviance)
     )
     status = jnp.where(converged, Status.CONVERGED, Status.NOT_CONVERGED)
@@ -89,7 +93,7 @@ def _start(basis: Basis, objective: Objective, problem: Problem, settings: Setti
         return basis.inverse[:, 0] * null_intercept(likelihood, rows, typical)
     # Without an intercept the basis is orthonormal, and this is the closest to a constant mean.
     target = jnp.where(rows.present, likelihood.link(typical) - rows.offset, 0)
-    return basis.design.rmatvec(target) / basis.size
+    return objective.design.rmatvec(target) / basis.size
 
 
 def _warm_up(objective: Objective, state: Iterate, active: Array, schedule: Schedule) -> Iterate:
@@ -107,24 +111,18 @@ def _warm_up(objective: Objective, state: Iterate, active: Array, schedule: Sche
 
 
 def _alternate(
-    objective: Objective,
-    state: Iterate,
-    theta: Array,
-    cox_reid: Array | None,
-    active: Array,
-    schedule: Schedule,
+    objective: Objective, state: Iterate, cox_reid: Array | None, active: Array, schedule: Schedule
 ) -> tuple[Iterate, Array]:
     """Fit the coefficients and theta in turns, starting from the Poisson fit."""
-    Carry = tuple[Array, Array, Array, Iterate, Array]
+    Carry = tuple[Array, Array, Iterate, Search]
 
     def turn(carry: Carry) -> Carry:
-        rounds, going, _, state, theta = carry
-        current = objective._replace(likelihood=objective.likelihood.at_theta(theta))
+        turns, going, state, search = carry
+        current = objective._replace(likelihood=objective.likelihood.at_theta(search.theta))
         state = score(current, state.resumed(), going, schedule._replace(stale=0.0, period=1))
-        theta, settled = update_theta(current, state, theta, cox_reid, going & state.converged)
-        going = state.converged & ~settled & (rounds < _MAX_THETA_ROUNDS)
-        return rounds + 1, going, settled, state, theta
+        search = search.turn(current, state, cox_reid, going & state.converged)
+        return turns + 1, state.converged & ~search.settled & (turns < _MAX_TURNS), state, search
 
-    first = (jnp.array(0), active, jnp.array(False), state, theta)
-    *_, settled, state, theta = lax.while_loop(lambda carry: carry[1], turn, first)
-    return state._replace(converged=state.converged & settled), theta
+    first = (jnp.array(0), active, state, Search.from_poisson(state.value))
+    *_, state, search = lax.while_loop(lambda carry: carry[1], turn, first)
+    return state._replace(converged=state.converged & search.settled), search.theta

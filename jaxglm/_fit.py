@@ -65,7 +65,7 @@ def fit(
 
     >>> dose = np.array([[1.0], [2.0], [3.0], [4.0]])
     >>> jaxglm.fit(dose, [1, 4, 7, 9], "binomial", trials=10).coef.round(3)
-    array([-3.391,  1.42 ])
+    array([-3.401,  1.424])
     """
     data = Data(y, weights, freq_weights, offset, trials)
     inputs = prepare(X, data, Likelihood.of(family, link), start, bool(intercept), dtype)
@@ -77,7 +77,7 @@ def fit(
 
 def fit_inputs(inputs: Inputs, intercept: bool, solver: Fisher | None) -> Fit:
     """`fit`, from prepared inputs and with no warning."""
-    X, problem, count = inputs.X, inputs.problem, inputs.count
+    X, problem, count = inputs.X, inputs.problem, inputs.n_fits
     solver = Fisher() if solver is None else solver
     if not isinstance(solver, Fisher):
         raise TypeError(f"`solver` must be a jaxglm.Fisher, not {solver!r}.")
@@ -87,11 +87,13 @@ def fit_inputs(inputs: Inputs, intercept: bool, solver: Fisher | None) -> Fit:
     concrete = not inputs.on_host and not is_traced(estimate)
     if concrete and (estimate.status == Status.INVALID_INPUT).any():
         # Arrays on a device are copied back only now that something is known to be wrong.
-        check_values(*jax.tree.map(np.asarray, (X, problem)), count)
+        check_values(np.asarray(X), jax.tree.map(np.asarray, problem), count)
 
     xp = np if inputs.on_host else jnp
     likelihood, df_resid = problem.likelihood, estimate.df_resid
-    theta = estimate.theta if likelihood.estimates_theta else getattr(likelihood.family, "theta", None)
+    theta = (
+        estimate.theta if likelihood.estimates_theta else getattr(likelihood.family, "theta", None)
+    )
     cox_reid = uses_cox_reid(likelihood, df_resid)
     df_test = None if cox_reid is None else xp.where(cox_reid, df_resid, np.inf)
     result = Fit(

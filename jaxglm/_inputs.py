@@ -19,7 +19,7 @@ from jaxglm._tree import is_traced
 class Inputs(NamedTuple):
     X: Any
     problem: Problem
-    count: int | None  # the number of fits in a batch; None for a single fit
+    n_fits: int | None  # None for a single fit
     on_host: bool  # whether the arrays are NumPy's
     returns_jax: bool
 
@@ -29,10 +29,10 @@ def numeric(name: str, values: Any) -> Any:
     if isinstance(values, list | tuple) and is_traced(values):
         values = jnp.asarray(values)
     if isinstance(values, np.ma.MaskedArray):
-        values = values.astype(float).filled(np.nan)
+        values = np.ma.filled(values.astype(float), np.nan)
     try:
         array = values if isinstance(values, jax.Array) else np.asarray(values)
-        if array.dtype == object and not any(isinstance(x, str | bytes) for x in array.flat):
+        if array.dtype == object and not any(isinstance(x, str | bytes) for x in array.ravel()):
             array = array.astype(float)
     except (TypeError, ValueError) as error:
         raise ValueError(f"`{name}` must be an array of numbers, none missing: {error}") from None
@@ -58,13 +58,15 @@ def prepare(
         raise ValueError("`y` is required.")
     if data.trials is not None and not isinstance(likelihood.family, Binomial):
         raise ValueError(f"`trials` is for binomial data, not the {likelihood.family.name} family.")
-    data = data._make(per_row(name, values, n) for name, values in data._asdict().items())
+    data = Data(*(per_row(name, values, n) for name, values in data._asdict().items()))
     data = jax.tree.map(lambda x: x.T, data)
     if start is not None:
         start = numeric("start", start)
         if start.ndim not in (1, 2) or start.shape[-1] != q:
             order = ", the intercept first" if intercept else ""
-            raise ValueError(f"`start` must have shape ({q},) or (k, {q}){order}; got {start.shape}.")
+            raise ValueError(
+                f"`start` must have shape ({q},) or (k, {q}){order}; got {start.shape}."
+            )
     likelihood = jax.tree.map(
         lambda x: numeric("family", x), likelihood, is_leaf=lambda x: isinstance(x, list | tuple)
     )
@@ -158,7 +160,7 @@ def check_values(X: np.ndarray, problem: Problem, count: int | None) -> None:
                 f"{X[row, column]}. Drop the row, or give it zero weight."
             )
     if count is not None:
-        shared = data._make(x if x is not None and x.ndim == 1 else None for x in data)
+        shared = Data(*(x if x is not None and x.ndim == 1 else None for x in data))
         # Counts cannot be judged without their trials.
         data = shared._replace(y=None) if shared.trials is not data.trials else shared
     for rule in data.rules(problem.likelihood.family):

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from jaxglm._precision import standard_promotion
+
 T = TypeVar("T")
 
 _GATHERED_LANES = 8
@@ -50,6 +52,7 @@ def only_if(needed: Array, update: Callable[..., T], state: T, *operands: Any) -
         return lax.cond(needed, update, lambda state, *_: state, state, *operands)
 
     @branch.def_vmap
+    @standard_promotion()
     def _(size: int, batched: Any, needed: Array, state: T, operands: Any) -> tuple[T, Any]:
         def spread(leaf: Array, has_lanes: bool) -> Array:
             return leaf if has_lanes else jnp.broadcast_to(leaf, (size, *leaf.shape))

@@ -106,9 +106,20 @@ class Likelihood(Record):
         ends = self.ends(eta)
         return jnp.minimum(eta - ends.min(), ends.max() - eta)
 
-    def escape(self, y: Array) -> Array:
-        """+1 or -1 where the loss falls all the way as eta goes to that infinity, else 0."""
+    def limit(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        """The end of the valid means that a row heads for, and the sign of eta's infinity there.
+
+        The sign is 0 if the row has its own optimum, or if that end is an edge.
+        """
+        lowest, highest = self.means
+        down, up = y <= lowest, y >= highest
+        if isinstance(self.family, Gaussian):
+            # Its loss stays finite, so other rows can drag this one all the way.
+            mu, near = self.link.mean(eta).value, jnp.finfo(eta.dtype).eps ** 0.4
+            dragged = mu - lowest < near * (y - lowest), highest - mu < near * (highest - y)
+            down, up = dragged[0] | (down & ~dragged[1]), dragged[1] | (up & ~dragged[0])
         ends = self.ends(y)
         signs = jnp.where(jnp.isinf(ends), jnp.sign(ends), 0)
-        lowest, highest = self.means
-        return jnp.where(y <= lowest, signs[0], jnp.where(y >= highest, signs[1], 0))
+        return jnp.where(down, lowest, highest), jnp.where(
+            down, signs[0], jnp.where(up, signs[1], 0)
+        )

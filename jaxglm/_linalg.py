@@ -46,7 +46,7 @@ class Factor(NamedTuple):
 
 def solve(root: Array, vector: Array) -> Array:
     """(X'WX)^-1 vector, from `Factor.root`."""
-    return (root * (root * vector[:, None]).sum(axis=0)).sum(axis=1)
+    return dot(root, dot(vector, root))
 
 
 def eliminate(gram: Array, skip: Array, floor: Array | float = 0.0) -> Factor:
@@ -55,7 +55,7 @@ def eliminate(gram: Array, skip: Array, floor: Array | float = 0.0) -> Factor:
     diagonal = jnp.abs(jnp.diagonal(gram))
     least = jnp.where(skip, jnp.inf, jnp.maximum(floor, _NOISE * eps * diagonal))
     U, pivots = _unpack((_by_columns if len(gram) <= _WIDEST_PANEL else _by_panels)(gram, least))
-    error = eps * (U * diagonal[:, None] * U).sum(axis=0) / jnp.abs(pivots)
+    error = eps * dot(diagonal, U**2) / jnp.abs(pivots)
     return Factor(U, pivots, pivots > least, error)
 
 
@@ -97,7 +97,11 @@ def _by_panels(gram: Array, least: Array) -> Array:
         U, pivots = _unpack(corner)
         columns = dot(lax.dynamic_slice_in_dim(work, start, width, 1), U)
         usable = (pivots > floors)[:, None] & (index >= start + width)
-        multipliers = jnp.where(usable, dot(lax.optimization_barrier(U.T), rows) / jnp.where(usable, pivots[:, None], 1), 0)
+        multipliers = jnp.where(
+            usable,
+            dot(lax.optimization_barrier(U.T), rows) / jnp.where(usable, pivots[:, None], 1),
+            0,
+        )
         inside = ((start <= index) & (index < start + width))[:, None]
         update = dot(lax.dynamic_update_slice_in_dim(columns, U, start, 0), multipliers)
         work = jnp.where(inside & (index >= start), 0, work) - update
@@ -112,7 +116,7 @@ def alias_floor(U: Array, norms: Array) -> Array:
 
     `norms` are those of the columns of X, so that the verdict does not depend on their units.
     """
-    return (tolerances(U.dtype).alias * (jnp.abs(U) * norms[:, None]).sum(axis=0)) ** 2
+    return (tolerances(U.dtype).alias * dot(norms, jnp.abs(U))) ** 2
 
 
 def refine(gram: Array, regram: Callable[[Array], Array], skip: Array, norms: Array) -> Factor:
@@ -135,7 +139,7 @@ def refine(gram: Array, regram: Callable[[Array], Array], skip: Array, norms: Ar
         current = lax.cond(any_lane(state.unsure & (state.rounds > 0)), regram, lambda _: gram, U)
         new = eliminate(current, state.dropped, alias_floor(U, norms))
         U = dot(U, new.U)
-        noise = _NOISE * eps * (new.U**2 * jnp.abs(jnp.diagonal(current))[:, None]).sum(axis=0)
+        noise = _NOISE * eps * dot(jnp.abs(jnp.diagonal(current)), new.U**2)
         dropped = state.dropped | ~(new.pivots + noise > alias_floor(U, norms))
         # A column found dependent only now must leave the combinations it has entered.
         entered = dropped[:, None] & (identity == 0) & (U != 0)
@@ -146,7 +150,9 @@ def refine(gram: Array, regram: Callable[[Array], Array], skip: Array, norms: Ar
         return select(state.unsure, State(factor, dropped, unsure, state.rounds + 1), state)
 
     zeros = jnp.zeros_like(jnp.diagonal(gram))
-    first = State(Factor(identity + zeros, zeros, ~skip, zeros), skip, jnp.array(True), jnp.array(0))
+    first = State(
+        Factor(identity + zeros, zeros, ~skip, zeros), skip, jnp.array(True), jnp.array(0)
+    )
     return lax.while_loop(lambda state: any_lane(state.unsure), round_, first).factor
 
 

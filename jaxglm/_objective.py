@@ -87,6 +87,10 @@ class Objective(Record):
             curvature, lambda U: self.sweep(coef, expected, basis=U).curvature, self.pinned, norms
         )
 
+    def root(self, coef: Array, expected: Array) -> Array:
+        """(q, q) A root of the inverse curvature at `coef`."""
+        return self.factor(self.sweep(coef, expected).curvature, coef, expected).root
+
     def moves(self, coef: Array, step: Array) -> Array:
         """(n,) How far a step moves each linear predictor, relative to what is large for it."""
         eta, likelihood = self.predictor(coef), self.likelihood
@@ -130,7 +134,9 @@ def _deviance(likelihood: Likelihood, rows: Rows, eta: Array) -> Array:
         return total(likelihood.half_deviance)
     # For outcomes of 0 and 1 the loss is the deviance, at a third of the cost.
     proportions = any_lane(rows.weighted(rows.y * (1 - rows.y)).sum() > 0)
-    return lax.cond(proportions, lambda: total(likelihood.half_deviance), lambda: total(likelihood.loss))
+    return lax.cond(
+        proportions, lambda: total(likelihood.half_deviance), lambda: total(likelihood.loss)
+    )
 
 
 def unit_of(likelihood: Likelihood, rows: Rows) -> Array:

@@ -1,6 +1,6 @@
 """What goes into one fit, and what comes out of it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -18,7 +18,7 @@ class Problem(NamedTuple):
 
     data: Data
     likelihood: Likelihood
-    start: Array | None = None  # (q,)
+    start: Any = None  # (q,)
 
 
 class Settings(NamedTuple):
@@ -73,8 +73,9 @@ def report(
         dispersion = jnp.where(df_resid > 0, summary.pearson / df_resid, jnp.nan)
     wald = ~aliased & ~diverged & ((status == Status.CONVERGED) | (status == Status.SEPARATED))
     root = root * jnp.sqrt(dispersion)
-    se = jnp.where(wald, jnp.sqrt((root**2).sum(axis=1)) / scale, jnp.nan)
-    cov = jnp.where(wald[:, None] & wald, dot(root, root.T) / scale[:, None] / scale, jnp.nan)
+    cov = dot(root, root.T)
+    se = jnp.where(wald, jnp.sqrt(jnp.diagonal(cov)) / scale, jnp.nan)
+    cov = jnp.where(wald[:, None] & wald, cov / scale[:, None] / scale, jnp.nan)
     valid = status != Status.INVALID_INPUT
 
     def if_valid(value: Array) -> Array:

@@ -98,7 +98,9 @@ class Fit(Record):
         log = self.log_pvalue
         return jnp.exp(log) if isinstance(log, jax.Array) else np.exp(log)
 
-    def predict(self, X: ArrayLike, offset: ArrayLike | None = None, scale: str = "response") -> Any:
+    def predict(
+        self, X: ArrayLike, offset: ArrayLike | None = None, scale: str = "response"
+    ) -> Any:
         """Means, or with `scale="link"` linear predictors, at the rows of `X`, which is `(m, p)`.
 
         The result is `(m,)`, or `(m, k)` for a batch. `offset` is `(m,)` or `(m, k)`, and is
@@ -110,7 +112,9 @@ class Fit(Record):
         if scale not in ("response", "link"):
             raise ValueError(f'`scale` must be "response" or "link", not {scale!r}.')
         if offset is None and self.has_offset:
-            raise ValueError("This fit had an offset, so `predict` needs one. Pass offset=0 for none.")
+            raise ValueError(
+                "This fit had an offset, so `predict` needs one. Pass offset=0 for none."
+            )
         X, (*batch, q) = numeric("X", X), self.coef.shape
         if X.ndim != 2 or X.shape[1] != q - self.intercept:
             raise ValueError(f"`X` must have shape (m, {q - self.intercept}), not {X.shape}.")

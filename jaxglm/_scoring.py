@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxglm._lanes import any_lane, share
 from jaxglm._linalg import solve
 from jaxglm._objective import Objective
-from jaxglm._precision import tolerances
+from jaxglm._precision import dot, tolerances
 from jaxglm._tree import Record, select, static
 
 _SHORTEST = 2.0**-50  # the fraction of a step at which backtracking gives up
@@ -27,7 +27,7 @@ class Fisher(Record):
     True
     """
 
-    max_iter: int = static(default=250)
+    max_iter: int = static(default=1000)
     tol: float | None = static(default=None)
 
     def __post_init__(self) -> None:
@@ -105,23 +105,27 @@ def score(objective: Objective, state: Iterate, active: Array, schedule: Schedul
     def running(state: Iterate) -> Array:
         return active & ~state.converged & ~state.stalled & (state.n_iter < schedule.max_iter)
 
+    def waited_for(state: Iterate) -> Array:
+        if objective.careful:
+            return running(state)
+        slow = running(state) & (state.n_iter >= 3) & (state.size > 0.1)
+        if schedule.period == 1:  # with stale curvature, steps shrink too unevenly to judge by
+            slow &= state.ratio > 0.4
+        return running(state) & (~slow | (share(slow) > _STRAGGLERS))
+
     def keep_going(carry: tuple[Array, Iterate]) -> Array:
         sweeps, state = carry
-        waited_for = running(state)
-        if not objective.careful:
-            crowd = share(waited_for) > _STRAGGLERS
-            waited_for &= crowd | (state.ratio < 0.4) | (state.n_iter < 3)
-        return any_lane(waited_for) & (sweeps < schedule.max_sweeps)
+        return any_lane(waited_for(state)) & (sweeps < schedule.max_sweeps)
 
     def iterate(carry: tuple[Array, Iterate]) -> tuple[Array, Iterate]:
         sweeps, state = carry
-        new = _advance(objective, state, running(state), schedule)
+        new = _advance(objective, state, waited_for(state), schedule)
         return sweeps + 1, select(running(state), new, state)
 
     return lax.while_loop(keep_going, iterate, (jnp.array(0), state))[1]
 
 
-def _advance(objective: Objective, state: Iterate, running: Array, schedule: Schedule) -> Iterate:
+def _advance(objective: Objective, state: Iterate, urgent: Array, schedule: Schedule) -> Iterate:
     """Try the proposed step. If it is good, propose the next from there; if not, shorten it."""
     limits = tolerances(state.coef.dtype)
     first = jnp.isinf(state.value)
@@ -131,8 +135,8 @@ def _advance(objective: Objective, state: Iterate, running: Array, schedule: Sch
     due = ((state.n_iter + 1) % schedule.period == 0) & (state.size * state.ratio > schedule.stale)
     fresh = due | jnp.isinf(drift) | ((state.ratio > 0.6) & (state.n_iter > 2))
     always = schedule.period == 1 and not schedule.stale
-    fresh |= always
-    wanted = True if always else any_lane(running & fresh)
+    wanted = True if always else any_lane(urgent & fresh)
+    fresh = (fresh & wanted) | always
     value, gradient, curvature = objective.sweep(coef, state.expected, wanted)
 
     def factor(curvature: Array) -> tuple[Array, Array]:
@@ -140,7 +144,7 @@ def _advance(objective: Objective, state: Iterate, running: Array, schedule: Sch
         return factor.root, jnp.all(factor.kept | objective.pinned)
 
     def reuse(_: Array) -> tuple[Array, Array]:
-        return stale, jnp.array(True)
+        return stale, jnp.isfinite(drift)
 
     stale = _secant(state, gradient) if schedule.period > 1 else state.root
     new = factor(curvature) if wanted is True else lax.cond(wanted, factor, reuse, curvature)
@@ -154,10 +158,12 @@ def _advance(objective: Objective, state: Iterate, running: Array, schedule: Sch
     rounding = 64 * limits.eps * jnp.abs(state.value)
     lower = value < state.value - rounding - 1e-4 * state.length * decrement
     level = (value <= state.value + rounding) | (state.length * state.size < 0.01)
-    downhill = (gradient * state.step).sum() > -0.9 * decrement
+    downhill = (gradient * state.step).sum() >= -0.9 * decrement
+    downhill |= decrement < limits.eps * rounding  # the slopes too are rounding error
     accepted = jnp.isfinite(value) & jnp.isfinite(size) & (first | lower | (level & downhill))
 
     age = jnp.where(fresh, 0, drift)
+    wary = not objective.likelihood.is_convex and not objective.likelihood.has_edges
     newton = fresh & ~state.expected
     ratio = jnp.where(size < state.size, size / state.size, 1)
     rate = jnp.where(fresh, ratio, jnp.maximum(ratio, state.ratio))
@@ -175,7 +181,7 @@ def _advance(objective: Objective, state: Iterate, running: Array, schedule: Sch
         ratio=ratio,
         root=root,
         drift=jnp.where(definite, age, jnp.inf),
-        expected=~definite & ~state.expected,
+        expected=(~definite & ~state.expected) | (wary & (size > 1)),
         n_iter=state.n_iter + 1,
         converged=definite & (close | noise),
         stalled=~definite & state.expected & (size <= limits.noise),
@@ -191,9 +197,7 @@ def _advance(objective: Objective, state: Iterate, running: Array, schedule: Sch
 def _secant(state: Iterate, gradient: Array) -> Array:
     """Correct a stale curvature along the step just taken: the BFGS update, applied to its root."""
     step, change = state.length * state.step, state.score - gradient
-    whitened, observed = (
-        (state.root * vector[:, None]).sum(axis=0) for vector in (state.score, change)
-    )
+    whitened, observed = dot(state.score, state.root), dot(change, state.root)
     bend = (step * change).sum()
     correction = (whitened * jnp.sqrt(bend / (whitened**2).sum()) - observed) / bend
     usable = (bend > 0) & (state.size > tolerances(step.dtype).noise ** 2)
@@ -204,4 +208,6 @@ def _first_length(objective: Objective, size: Array) -> Array:
     """Far out in a tail the curvature vanishes, and a whole Newton step would be absurd."""
     if objective.likelihood.link.has_units:
         return jnp.ones_like(size)
-    return jnp.minimum(1, (5 if objective.careful else 200) / size)
+    return jnp.minimum(
+        1, (5 if objective.careful or not objective.likelihood.is_convex else 200) / size
+    )

@@ -10,21 +10,21 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxglm._barrier import DECAY, FIRST_STRENGTH, Barrier
+from jaxglm._barrier import Barrier
 from jaxglm._basis import Scaled
 from jaxglm._linalg import Factor, orthogonalize, solve
 from jaxglm._objective import Objective, unit_of
-from jaxglm._precision import dot, tolerances
+from jaxglm._precision import dot
 from jaxglm._problem import Estimate, Problem, Settings, report
 from jaxglm._scoring import Iterate, Schedule, score
 from jaxglm._separation import Separation, extend, limit_deviance, near_limit
 from jaxglm._start import null_intercept, typical_mean
 from jaxglm._status import Status
-from jaxglm._theta import update_theta, uses_cox_reid
+from jaxglm._theta import Search, uses_cox_reid
 from jaxglm._tree import select
 
 _SWEEPS_PER_ROUND = 8
-_MAX_ROUNDS = 200
+_MAX_ROUNDS = 150
 
 
 class _Round(NamedTuple):
@@ -32,11 +32,10 @@ class _Round(NamedTuple):
     hint: Array  # (q,) the latest step
     separation: Separation
     barrier: Barrier | None
-    gap: Array  # from the closest row to an edge, at the barrier's previous strength
-    theta: Array | None
+    search: Search | None
     status: Array
     going: Array
-    count: Array
+    number: Array
 
 
 def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Settings) -> Estimate:
@@ -44,18 +43,20 @@ def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Set
     rows, nobs, _ = problem.data.fold(likelihood.family, matrix.usable)
     rank = orthogonalize(design, rows.present.astype(nobs.dtype), jnp.zeros_like(first.aliased))
     typical = typical_mean(likelihood, rows)
-    theta = jnp.full_like(nobs, jnp.inf) if likelihood.estimates_theta else None
+    search = Search.from_poisson(nobs) if likelihood.estimates_theta else None
     cox_reid = uses_cox_reid(likelihood, nobs - rank.kept.sum())
-    barrier = Barrier(jnp.full_like(nobs, FIRST_STRENGTH), typical) if likelihood.has_edges else None
+    guess, hint = (_unalias(rank, x * matrix.scale) for x in (first.coef, first.step))
+    barrier = Barrier.first(typical, guess) if likelihood.has_edges else None
     unit = unit_of(likelihood, rows)
     whole = Objective(design, likelihood, rows, ~rank.kept, unit, careful=True)
     schedule = Schedule(settings.tol(nobs), settings.solver.max_iter, _SWEEPS_PER_ROUND)
 
-    def objective_at(theta: Array | None, barrier: Barrier | None) -> Objective:
+    def objective_at(search: Search | None, barrier: Barrier | None) -> Objective:
+        theta = None if search is None else search.theta
         return whole._replace(likelihood=likelihood.at_theta(theta), barrier=barrier)
 
     def advance(state: _Round) -> _Round:
-        objective = objective_at(state.theta, state.barrier)
+        objective = objective_at(state.search, state.barrier)
         iterate, separation = state.iterate, state.separation
         if likelihood.can_separate:
             separation = extend(separation, objective, iterate.coef, state.hint, state.going)
@@ -63,33 +64,39 @@ def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Set
             iterate = select(changed, Iterate.at(iterate.coef, iterate.n_iter), iterate)
         objective = separation.remainder(objective)
         iterate = score(objective, iterate, state.going, schedule)
-        finished, theta = iterate.converged, state.theta
-        barrier, gap, status = state.barrier, state.gap, jnp.array(Status.CONVERGED.value)
-        if theta is not None:
-            theta, settled = update_theta(objective, iterate, theta, cox_reid, state.going & finished)
-            finished &= settled
+        coef, barrier, search, solved = (
+            iterate.estimate,
+            state.barrier,
+            state.search,
+            iterate.converged,
+        )
+        if search is not None:
+            search = search.turn(objective, iterate, cox_reid, state.going & solved)
+            solved &= search.settled
+        status = jnp.where(solved, Status.CONVERGED, Status.NOT_CONVERGED)
         if barrier is not None:
-            lowered, new_gap, status, last = _lower(barrier, objective, iterate.estimate, gap)
-            barrier, gap = select(finished, (lowered, new_gap), (barrier, gap))
-            finished &= last
+            lowered = barrier.lowered(design, objective.likelihood, objective.rows, coef)
+            barrier, status, coef = select(solved, lowered, (barrier, status, coef))
+            if search is not None:
+                search = select(solved, search.reopened(), search)
         # A stall may come from rows that are separated, so it gets one more look.
-        stuck = (iterate.stalled & (iterate.n_iter <= state.iterate.n_iter + 1) & (state.count > 0))
-        stuck |= (iterate.n_iter >= schedule.max_iter) | (state.count >= _MAX_ROUNDS)
+        stuck = iterate.stalled & (iterate.n_iter <= state.iterate.n_iter + 1) & (state.number > 0)
+        stuck |= (iterate.n_iter >= schedule.max_iter) | (state.number >= _MAX_ROUNDS)
+        if search is not None:
+            stuck |= search.hopeless
         restart = iterate.converged | iterate.stalled
         return _Round(
-            iterate=select(restart, Iterate.at(iterate.estimate, iterate.n_iter), iterate),
+            iterate=select(restart, Iterate.at(coef, iterate.n_iter), iterate),
             hint=iterate.step,
             separation=separation,
             barrier=barrier,
-            gap=gap,
-            theta=theta,
-            status=jnp.where(finished, status, Status.NOT_CONVERGED).astype(state.status.dtype),
-            going=~finished & ~stuck,
-            count=state.count + 1,
+            search=search,
+            status=status.astype(state.status.dtype),
+            going=(status == Status.NOT_CONVERGED) & ~stuck,
+            number=state.number + 1,
         )
 
-    guess, hint = (_unalias(rank, x * matrix.scale) for x in (first.coef, first.step))
-    start = _start(objective_at(theta, barrier), rank, guess, typical, settings.intercept)
+    start = _start(objective_at(search, barrier), rank, guess, typical, settings.intercept)
     state = _Round(
         iterate=Iterate.at(start, first.n_iter)._replace(
             # With no steps left, the first pass's iterate stands.
@@ -98,20 +105,19 @@ def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Set
         hint=hint,
         separation=Separation.none(whole),
         barrier=barrier,
-        gap=jnp.full_like(nobs, jnp.inf),
-        theta=theta,
+        search=search,
         status=first.status,
         going=jnp.array(True),
-        count=jnp.array(0),
+        number=jnp.array(0),
     )
     state = lax.while_loop(lambda state: state.going, advance, state)
 
     coef, separation, yes = state.iterate.coef, state.separation, jnp.array(True)
-    whole = objective_at(state.theta, None)
+    whole = objective_at(state.search, None)
     objective = separation.remainder(whole)
     summary = objective.summary(coef)
     factor = objective.factor(summary.information, coef, yes)
-    beyond = limit_deviance(separation, whole)
+    beyond = limit_deviance(separation, whole, coef)
     summary = summary._replace(deviance=summary.deviance + beyond, pearson=summary.pearson + beyond)
     reliable = factor.accurate & jnp.all(factor.kept | separation.pinned)
     on_edge = state.status == Status.BOUNDARY
@@ -126,7 +132,7 @@ def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Set
         step=state.hint,
         root=jnp.where(on_edge, jnp.nan, factor.root),
         scale=matrix.scale,
-        theta=state.theta,
+        theta=None if state.search is None else state.search.theta,
         nobs=nobs,
         n_iter=state.iterate.n_iter,
         status=jnp.where(done, status, Status.NOT_CONVERGED),
@@ -149,22 +155,7 @@ def _start(whole: Objective, rank: Factor, guess: Array, typical: Array, interce
     if intercept:
         shifted = rows._replace(offset=whole.predictor(flat))
         flat = flat.at[0].add(null_intercept(likelihood, shifted, typical))
-    values = lax.map(lambda coef: whole.sweep(coef, jnp.array(True)).value, jnp.stack([guess, flat]))
+    values = lax.map(
+        lambda coef: whole.sweep(coef, jnp.array(True)).value, jnp.stack([guess, flat])
+    )
     return jnp.where(values[0] <= jnp.nan_to_num(values[1], nan=jnp.inf), guess, flat)
-
-
-def _lower(
-    barrier: Barrier, objective: Objective, coef: Array, previous_gap: Array
-) -> tuple[Barrier, Array, Array, Array]:
-    """After convergence under a barrier: the next one, the gap, the status, and if it is final."""
-    rows, likelihood = objective.rows, objective.likelihood
-    eta = objective.predictor(coef)
-    gap = jnp.where(rows.present, barrier.gaps(likelihood, rows.y, eta), 1).min()
-    # A row held off the edge only by the barrier follows it down.
-    touching = (gap < previous_gap / 2) | (gap < 1e3 * barrier.strength)
-    on_edge = barrier.is_last & (barrier.strength > 0) & touching
-    feasible = gap > -tolerances(gap.dtype).noise
-    status = jnp.where(feasible, Status.BOUNDARY, Status.NOT_CONVERGED)
-    strength = jnp.where(barrier.is_last, 0, barrier.strength * DECAY)
-    final = on_edge | (barrier.strength == 0)
-    return barrier._replace(strength=strength), gap, jnp.where(on_edge, status, Status.CONVERGED), final

@@ -43,8 +43,10 @@ def extend(
     design, rows, likelihood = whole.design, whole.rows, whole.likelihood
     limits = tolerances(coef.dtype)
     live = rows.present & ~known.rows
-    sign = jnp.where(rows.present, likelihood.escape(rows.y), 0)
-    pull = jnp.where(live, jnp.abs(likelihood.expansion(rows.y, whole.predictor(coef))[1]), 0)
+    eta = whole.predictor(coef)
+    sign = jnp.where(rows.present, likelihood.limit(rows.y, eta)[1], 0)
+    slope = jnp.where(live, likelihood.expansion(rows.y, eta)[1], 0)
+    pull = jnp.abs(slope)
     outward = sign * whole.moves(coef, step) > 1e-3
     suspects = live & (sign != 0) & (outward | (pull <= limits.eps**0.4 * pull.max()))
 
@@ -61,10 +63,12 @@ def extend(
 
         by_step, by_coef = outwards(step), outwards(coef)
         direction, moved = select(by_step[1].sum() >= by_coef[1].sum(), by_step, by_coef)
-        proved = moved.any() & (moved == suspects).all() & factor.accurate
+        moves = design.matvec(direction)
+        downhill = rows.weighted(jnp.where(suspects, slope * moves, 0)).sum() <= 0
+        proved = moved.any() & (moved == suspects).all() & downhill & factor.accurate
 
         # Enough of the earlier direction keeps the earlier rows moving out.
-        against = -design.matvec(direction) / design.matvec(known.direction)
+        against = -moves / design.matvec(known.direction)
         direction += 2 * jnp.where(known.rows, against, 0).max(initial=0) * known.direction
         direction += known.direction
         new = Separation(known.rows | suspects, direction, ~factor.kept, (null != 0).any(axis=1))
@@ -89,15 +93,18 @@ def _null_space(factor: Factor, whole: Objective, rest: Array) -> Array:
 def near_limit(separation: Separation, whole: Objective, coef: Array) -> Array:
     """Move the coefficients out until every separated row is fitted all but exactly."""
     likelihood, rows = whole.likelihood, whole.rows
-    lowest, highest = likelihood.means
+    eta = whole.predictor(coef)
+    end, _ = likelihood.limit(rows.y, eta)
     gap = tolerances(coef.dtype).eps ** 0.7
-    target = likelihood.link(jnp.where(rows.y <= lowest, lowest + gap, highest - gap))
-    distance = (target - whole.predictor(coef)) / whole.design.matvec(separation.direction)
+    target = likelihood.link(jnp.where(end == likelihood.means[0], end + gap, end - gap))
+    if not likelihood.link.has_units:  # a heavy tail would take the other rows' digits with it
+        target = jnp.clip(target, -(gap**-0.5), gap**-0.5)
+    distance = (target - eta) / whole.design.matvec(separation.direction)
     return coef + jnp.where(separation.rows, distance, 0).max(initial=0) * separation.direction
 
 
-def limit_deviance(separation: Separation, whole: Objective) -> Array:
-    """The separated rows' share of the deviance: zero, unless y lies beyond the valid means."""
+def limit_deviance(separation: Separation, whole: Objective, coef: Array) -> Array:
+    """The separated rows' share of the deviance: zero, but for the Gaussian family."""
     rows = whole.rows
-    miss = rows.y - jnp.clip(rows.y, *whole.likelihood.means)
+    miss = rows.y - whole.likelihood.limit(rows.y, whole.predictor(coef))[0]
     return rows.weighted(jnp.where(separation.rows, miss**2, 0)).sum()

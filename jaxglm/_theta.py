@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxglm._calculus import log1p, stirling_error, with_curvature, with_slope
+from jaxglm._calculus import log1p, log_ratio, stirling_error, with_curvature, with_slope
 from jaxglm._lanes import any_lane
 from jaxglm._likelihood import Likelihood
 from jaxglm._linalg import solve
@@ -26,10 +26,10 @@ def uses_cox_reid(likelihood: Likelihood, df_resid: Array) -> Array | None:
     return None if method == "ml" else (df_resid < ML_FROM_DF) | (method == "cox_reid")
 
 
-def theta_loss(likelihood: Likelihood, y: Array, eta: Array, theta: Array) -> Array:
-    """Minus each row's log-likelihood, less the Poisson one at mu = y. Stable for any theta."""
+def theta_loss(y: Array, mu: Array, theta: Array) -> Array:
+    """The Poisson log-likelihood of each row minus its negative binomial one, for any theta."""
     saturated = log1p(y / theta) / 2 - stirling_error(y + theta) + stirling_error(theta)
-    return likelihood.at_theta(theta).half_deviance(y, eta) + saturated
+    return y - mu - (y + theta) * log_ratio(y, mu, theta) + saturated
 
 
 class _Adjustment(NamedTuple):
@@ -41,27 +41,82 @@ class _Adjustment(NamedTuple):
 
 def _adjustment(objective: Objective, state: Iterate, theta: Array) -> _Adjustment:
     design, rows, likelihood = objective.design, objective.rows, objective.likelihood
-    coef, yes = state.estimate, jnp.array(True)
+    coef = state.estimate
     eta = objective.predictor(coef)
-    root = objective.factor(objective.sweep(coef, yes).curvature, coef, yes).root
-    variance = design.row_variances(root)
+    expected, observed = lax.map(lambda kind: objective.root(coef, kind), jnp.array([True, False]))
+    variance = design.row_variances(expected)
     information, growth = with_slope(likelihood.information, eta)
     # Raising 1 / theta shrinks each row's slope at this rate.
     mu = likelihood.link.mean(eta).value
     slope = likelihood.expansion(rows.y, eta)[1]
-    shift = solve(state.root, design.rmatvec(rows.weighted(slope * mu / (1 + mu / theta))))
+    shift = solve(observed, design.rmatvec(rows.weighted(slope * mu / (1 + mu / theta))))
     trend = rows.weighted(variance * growth * design.matvec(shift)).sum() / 2
     return _Adjustment(rows.weighted(variance * information), trend)
 
 
-def update_theta(
-    objective: Objective, state: Iterate, theta: Array, cox_reid: Array | None, active: Array
-) -> tuple[Array, Array]:
-    """The best theta at the means of a converged fit, and whether it is the current one.
+class Search(NamedTuple):
+    """The search for a theta that is the best one at the means fitted with it.
 
-    Repeated with the coefficients refitted, this ends at an optimum of the profile likelihood,
-    or of Cox and Reid's adjusted one.
+    That is an optimum of the profile likelihood, or of Cox and Reid's adjusted one. Taking turns
+    alone can crawl or oscillate, so the turns drive a secant method within a bracket. It works in
+    log(1 / theta + 0.1 / mu), where the Poisson family is an ordinary end point.
     """
+
+    theta: Array
+    settled: Array
+    origin: Array  # 0.1 / mu, for the largest mean of the Poisson fit
+    position: Array  # of the previous turn
+    shortfall: Array  # from there to the best theta at its means
+    low: Array
+    high: Array
+
+    @staticmethod
+    def from_poisson(like: Array) -> "Search":
+        far = jnp.full_like(like, jnp.inf)
+        return Search(far, far < 0, far, far, far, -far, far)
+
+    @property
+    def hopeless(self) -> Array:
+        """With a single positive count, the adjusted likelihood can rise all the way to zero."""
+        return self.theta < tolerances(self.theta.dtype).eps ** 0.8
+
+    def reopened(self) -> "Search":
+        """From the same theta, for an objective that has changed."""
+        return Search.from_poisson(self.theta)._replace(theta=self.theta, origin=self.origin)
+
+    def turn(
+        self, objective: Objective, state: Iterate, cox_reid: Array | None, active: Array
+    ) -> "Search":
+        """Propose the next theta from a fit that has converged at the current one."""
+        best, found, largest = _best_theta(objective, state, self.theta, cox_reid, active)
+        first = jnp.isinf(self.origin)
+        origin = jnp.where(first, 0.1 / largest, self.origin)
+        position = jnp.log(1 / self.theta + origin)
+        shortfall = jnp.log(1 / best + origin) - position
+        low = jnp.where(shortfall > 0, position, self.low)
+        high = jnp.where(shortfall > 0, self.high, position)
+        gain = (position - self.position) / (self.shortfall - shortfall)
+        # The first turn is a leap from the Poisson fit, and says little about the slope here.
+        local = (jnp.abs(position - self.position) < 1) & (gain > 0)
+        step = shortfall * jnp.where(local, jnp.minimum(gain, 10), 1)
+        # Poisson means can be wild enough to call for a theta at which nothing can be fitted.
+        longest = jnp.where(first, jnp.log(100) - position, _LONGEST_STEP)
+        new = position + jnp.minimum(step, longest)
+        slow = jnp.abs(shortfall) > 0.7 * jnp.abs(self.shortfall)
+        halve = (new < low) | (new > high) | (slow & jnp.isfinite(high - low))
+        new = jnp.where(halve, (low + high) / 2, new)
+        tol = 10 * tolerances(best.dtype).step
+        settled = (found & (jnp.abs(shortfall) <= tol)) | (high - low <= tol / 10)
+        poisson = jnp.isinf(best) & ~halve
+        theta = jnp.where(poisson, jnp.inf, 1 / jnp.maximum(jnp.exp(new) - origin, 0))
+        theta = jnp.where(settled, self.theta, theta)
+        return select(active, Search(theta, settled, origin, position, shortfall, low, high), self)
+
+
+def _best_theta(
+    objective: Objective, state: Iterate, theta: Array, cox_reid: Array | None, active: Array
+) -> tuple[Array, Array, Array]:
+    """The best theta at the means of a fit, whether it was found, and the largest mean."""
     rows, likelihood = objective.rows, objective.likelihood
     eta = objective.predictor(state.estimate)
     mu = jnp.where(rows.present, likelihood.link.mean(eta).value, 0)
@@ -77,17 +132,16 @@ def update_theta(
 
     def loss(log_theta: Array) -> Array:
         value = jnp.exp(log_theta)
-        total = rows.weighted(theta_loss(likelihood, rows.y, eta, value)).sum()
+        total = rows.weighted(theta_loss(rows.y, mu, value)).sum()
         if cox_reid is None:
             return total
         # The trend is bent to grow like the rest, which keeps the optimum finite.
         trend = adjustment.trend * (1 / typical + 1 / theta) * jnp.log1p(typical / value)
         return total - (adjustment.leverage * log1p(mu / value)).sum() / 2 + trend
 
-    # The slope of `loss` in 1 / theta at the Poisson fit, where `loss` has this value.
+    # The slope of `loss` in 1 / theta at the Poisson fit, where `loss` is zero.
     excess = rows.weighted((rows.y - mu) ** 2 - rows.y).sum() + (adjustment.leverage * mu).sum()
     poisson_is_optimal = ~(excess / 2 - adjustment.trend > 0)
-    poisson = rows.weighted(likelihood.at_theta(jnp.inf * typical).half_deviance(rows.y, eta)).sum()
 
     # A few large counts can make the Poisson fit a local optimum only, so look inside regardless.
     first = jnp.isinf(theta)
@@ -95,15 +149,12 @@ def update_theta(
     largest = jnp.maximum(mu.max(), 1)
     ceiling = largest * jnp.where(poisson_is_optimal, 100, tolerances(mu.dtype).eps ** -0.6)
     start = jnp.where(first, jnp.clip(moments, 1e-3, largest), theta)
-    log_theta, value, found = _minimize(loss, jnp.log(start), jnp.log(ceiling), active & (typical > 0))
+    log_theta, value, found = _minimize(
+        loss, jnp.log(start), jnp.log(ceiling), active & (typical > 0)
+    )
     finite = (log_theta < jnp.log(ceiling)) & (typical > 0)
-    finite &= ~(first & poisson_is_optimal) | (value < poisson)
-    new = jnp.where(active, jnp.where(finite, jnp.exp(log_theta), jnp.inf), theta)
-
-    # What matters of theta is the variance, of which mu^2 / theta may be a small part.
-    change = jnp.abs(1 / new - 1 / theta) / (1 / theta + 0.1 / largest)
-    settled = change <= 10 * tolerances(mu.dtype).step
-    return new, settled & (found | ~finite)
+    finite &= ~(first & poisson_is_optimal) | (value < 0)
+    return jnp.where(finite, jnp.exp(log_theta), jnp.inf), found | ~finite, largest
 
 
 def _minimize(
@@ -131,9 +182,11 @@ def _minimize(
         # On the way to infinity the loss decays exponentially, and Newton's steps stay near 1.
         newton = (curvature > 0) & (jnp.abs(slope) < 0.8 * curvature)
         x = state.x + jnp.where(newton, -slope / curvature, -jnp.sign(slope) * _LONGEST_STEP)
-        inside = (low <= x) & (x <= high)
+        inside = (low <= x) & (x <= high) & (newton | (high - low > 2 * _LONGEST_STEP))
         x = jnp.where(inside, x, (low + high) / 2)
-        found = (newton & inside & ((x - state.x) ** 2 <= limits.step)) | (high - low <= limits.step)
+        found = (newton & inside & ((x - state.x) ** 2 <= limits.step)) | (
+            high - low <= limits.step
+        )
         return State(x, value, low, high, found, state.steps + 1)
 
     far = jnp.full_like(start, jnp.inf)

@@ -33,7 +33,10 @@ def family_and_link(case):
         family = jaxglm.Tweedie(**case["family_args"])
     elif family == "negative_binomial":
         family = jaxglm.NegativeBinomial(**case["family_args"], method="ml")
-    return {"family": family, "link": jaxglm.Link.power(**case["link_args"]) if link == "power" else link}
+    return {
+        "family": family,
+        "link": jaxglm.Link.power(**case["link_args"]) if link == "power" else link,
+    }
 
 
 def floats(values):
@@ -47,7 +50,9 @@ def reference_arguments(case):
     y, X = formulaic.model_matrix(case["formula"], data)
     X = X[case["expect"]["names"]]
     intercept = "Intercept" in X.columns
-    per_row = {k: data.loc[X.index, case[k]].to_numpy() for k in ("weights", "offset", "trials") if case[k]}
+    per_row = {
+        k: data.loc[X.index, case[k]].to_numpy() for k in ("weights", "offset", "trials") if case[k]
+    }
     return {
         "X": X.to_numpy(float)[:, int(intercept) :],
         "y": y.to_numpy(float)[:, 0],
@@ -58,5 +63,7 @@ def reference_arguments(case):
 
 
 def hard_arguments(case):
-    arrays = {k: floats(case[k]) for k in ("X", "y", "weights", "offset", "trials") if case[k] is not None}
+    arrays = {
+        k: floats(case[k]) for k in ("X", "y", "weights", "offset", "trials") if case[k] is not None
+    }
     return arrays | family_and_link(case)
