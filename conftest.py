@@ -1,7 +1,9 @@
 """Settings for the tests and for the examples in docstrings."""
 
 import os
+import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
@@ -14,11 +16,30 @@ if not os.environ.get("OPTIMIZE"):
     os.environ["XLA_FLAGS"] = " ".join(flags)
 
 
-@pytest.fixture(autouse=True)
-def _names_for_examples(doctest_namespace):
+os.environ["MPLBACKEND"] = "Agg"
+
+
+@pytest.fixture(scope="session")
+def crabs():
+    import pandas as pd
+
+    return pd.read_csv(Path(__file__).parent / "examples" / "crabs.csv")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _names_for_examples(doctest_namespace, crabs):
     import jax
     import numpy as np
 
     import jaxglm
 
+    crab_model = jaxglm.glm("has_satellite ~ width", crabs, "binomial")
     doctest_namespace.update(jax=jax, jnp=jax.numpy, np=np, jaxglm=jaxglm)
+    doctest_namespace.update(crabs=crabs, crab_model=crab_model)
+
+
+@pytest.fixture(autouse=True)
+def _close_figures():
+    yield
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close("all")

@@ -4,6 +4,9 @@
 array([36.])
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from jaxglm._families import Family, NegativeBinomial, Tweedie
 from jaxglm._fit import fit
 from jaxglm._links import Link
@@ -11,14 +14,33 @@ from jaxglm._result import Fit
 from jaxglm._scoring import Fisher
 from jaxglm._status import FitWarning, Status
 
+if TYPE_CHECKING:
+    from jaxglm._model.glm import glm
+    from jaxglm._model.model import Model
+
+# These need pandas, which is slow to import, so they are loaded on first use.
+_LAZY = {"glm": "_model.glm", "Model": "_model.model"}
+
 __all__ = [
     "Family",
     "Fisher",
     "Fit",
     "FitWarning",
     "Link",
+    "Model",
     "NegativeBinomial",
     "Status",
     "Tweedie",
     "fit",
+    "glm",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'jaxglm' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"jaxglm.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -45,18 +45,18 @@ def scaled(X: Array, present: Array, intercept: bool, chunk: int) -> Scaled:
     return Scaled(Dense(columns / scale[:, None], chunk), scale, usable, present)
 
 
-def shared_basis(matrix: Scaled, intercept: bool, orthonormal: bool) -> Basis:
-    """Centre the columns, and optionally make them orthonormal, dropping aliased ones in order."""
+def shared_basis(matrix: Scaled, intercept: bool, kind: str) -> Basis:
+    """The columns as they are, centred, or orthonormal with aliased ones dropped in order."""
     columns, present = matrix.design.columns, matrix.present.astype(matrix.scale.dtype)
     size = jnp.maximum(present.sum(), 1)
     norms = jnp.sqrt((columns**2).sum(axis=1))
     identity = jnp.eye(len(columns), dtype=columns.dtype)
-    centre = (columns.sum(axis=1) / size * (1 - identity[0])) * intercept
+    centre = (columns.sum(axis=1) / size * (1 - identity[0])) * (intercept and kind != "plain")
     design = matrix.design._replace(columns=columns - centre[:, None] * present)
     shift = identity[:, :1] * centre
     transform, inverse, aliased = identity - shift, identity + shift, norms == 0
     grain = norms
-    if orthonormal:
+    if kind == "orthonormal":
         factor = orthogonalize(design, present, aliased, norms)
         root = factor.root * jnp.sqrt(size)
         design, transform, aliased = design.times(root), dot(transform, root), ~factor.kept

@@ -31,7 +31,7 @@ def batch_axes(problem: Problem) -> Problem:
     def axes(tree: Any, ndim: int) -> Any:
         return jax.tree.map(lambda leaf: 0 if np.ndim(leaf) > ndim else None, tree)
 
-    return Problem(axes(problem.data, 1), axes(problem.likelihood, 0), axes(problem.start, 1))
+    return axes(problem, 1)._replace(likelihood=axes(problem.likelihood, 0))
 
 
 def take(problem: Problem, at: Any) -> Problem:
@@ -42,14 +42,15 @@ def take(problem: Problem, at: Any) -> Problem:
 
 
 def _settings(
-    shape: tuple[int, ...], count: int | None, intercept: bool, solver: Fisher, dtype: np.dtype
+    X: Any, problem: Problem, count: int | None, intercept: bool, solver: Fisher
 ) -> Settings:
-    n, q = shape[0], shape[1] + intercept
+    n, q, dtype = X.shape[0], X.shape[1] + intercept, X.dtype
+    # One well-conditioned fit needs no more than centring; the second pass takes the others.
+    alone = count is None and intercept and dtype == np.float64
     return Settings(
         intercept,
         solver,
-        # One well-conditioned fit needs no more than centring; the second pass takes the others.
-        orthonormal=count is not None or not intercept or dtype != np.float64,
+        basis="plain" if problem.omit is not None else "centred" if alone else "orthonormal",
         warm_up=count is not None and dtype == np.float64 and n * count >= _WARM_UP,
         chunk=blocking(n, q, count or 1).chunk,
     )
@@ -58,7 +59,7 @@ def _settings(
 @functools.partial(jax.jit, static_argnames="settings")
 def _basis(X: Array, present: Array, settings: Settings) -> Basis:
     matrix = scaled(X, present, settings.intercept, settings.chunk)
-    return shared_basis(matrix, settings.intercept, settings.orthonormal)
+    return shared_basis(matrix, settings.intercept, settings.basis)
 
 
 @functools.partial(jax.jit, static_argnames="settings")
@@ -99,7 +100,7 @@ def solve_on_host(
     q = X.shape[1] + intercept
     if X.shape[0] * q * (count or 1) <= _SMALL:
         X, problem = _padded(X, problem, intercept)
-    settings = _settings(X.shape, count, intercept, solver, X.dtype)
+    settings = _settings(X, problem, count, intercept, solver)
     present = problem.data.present_in_any()
     with host_scope():
         if count is None:
@@ -111,7 +112,7 @@ def solve_on_host(
             estimate = _solve_batch(jnp.asarray(X), present, problem, count, settings)
     vectors = ("coef", "se", "aliased", "diverged", "step")
     trimmed = {name: getattr(estimate, name)[..., :q] for name in vectors}
-    return estimate._replace(cov=estimate.cov[..., :q, :q], **trimmed)
+    return estimate._replace(root=estimate.root[..., :q, :q], **trimmed)
 
 
 def _solve_batch(
@@ -155,11 +156,16 @@ def _padded(X: np.ndarray, problem: Problem, intercept: bool) -> tuple[np.ndarra
             return None if default is None else grown(default, (n,), (rows,))
         return grown(values, values.shape, (rows,))
 
-    data, start = problem.data, problem.start
+    data = problem.data
     trials = 1.0 if isinstance(problem.likelihood.family, Binomial) else None
     data = Data(*map(per_row, data, (None, 1.0, 1.0, 0.0, trials)))
-    start = None if start is None else grown(start, start.shape, (columns,))
-    return grown(X, X.shape, (rows, columns - intercept)), problem._replace(data=data, start=start)
+    start, omit = (
+        x if x is None else grown(x, x.shape, (columns,)) for x in (problem.start, problem.omit)
+    )
+    omit = None if omit is None else omit > 0
+    return grown(X, X.shape, (rows, columns - intercept)), problem._replace(
+        data=data, start=start, omit=omit
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("count", "intercept", "solver"))
@@ -168,7 +174,7 @@ def solve_traced(
     X: Array, problem: Problem, count: int | None, intercept: bool, solver: Fisher
 ) -> Estimate:
     """Fit JAX data of one dtype, in a program that composes with the caller's transformations."""
-    settings = _settings(X.shape, count, intercept, solver, X.dtype)
+    settings = _settings(X, problem, count, intercept, solver)
     present = problem.data.present_in_any()
     basis = _basis(X, present, settings)
 

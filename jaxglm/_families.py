@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxglm._calculus import box_cox, divergence, log, log_ratio, times_log
+from jaxglm._calculus import box_cox, divergence, log, log1p, log_ratio, stirling_error, times_log
 from jaxglm._links import LINKS, Link, Mean, NegativeBinomialLogit
 from jaxglm._tree import Record, is_traced, static
 
@@ -61,6 +61,10 @@ class Family(Record):
         """y - mu."""
         return y - mean.value
 
+    def saturated(self, y: Array, dispersion: Array) -> Array | None:
+        """The log density at mu = y, or None if the family has no density in closed form."""
+        return None
+
     @staticmethod
     def named(name: "str | Family") -> "Family":
         """The built-in family of this name, in any letter case.
@@ -94,6 +98,9 @@ class Gaussian(Family):
 
     def variance(self, mean: Mean) -> Array:
         return jnp.ones_like(mean.value)
+
+    def saturated(self, y: Array, dispersion: Array) -> Array | None:
+        return -log(2 * math.pi * dispersion) / 2 + 0 * y
 
 
 class Binomial(Family):
@@ -129,6 +136,12 @@ class Binomial(Family):
     def residual(self, y: Array, mean: Mean) -> Array:
         return y * mean.complement - (1 - y) * mean.value
 
+    def saturated(self, y: Array, dispersion: Array) -> Array | None:
+        if self.has_dispersion:
+            return None
+        trials = 1 / dispersion
+        return _peak(y * trials) + _peak((1 - y) * trials) - _peak(trials)
+
 
 class QuasiBinomial(Binomial):
     name = "quasibinomial"
@@ -154,6 +167,9 @@ class Poisson(Family):
 
     def information(self, mean: Mean, slope: Mean) -> Array:
         return slope.log * slope.value
+
+    def saturated(self, y: Array, dispersion: Array) -> Array | None:
+        return None if self.has_dispersion else _peak(y)
 
 
 class QuasiPoisson(Poisson):
@@ -185,6 +201,9 @@ class Gamma(Family):
     def information(self, mean: Mean, slope: Mean) -> Array:
         return slope.log**2
 
+    def saturated(self, y: Array, dispersion: Array) -> Array | None:
+        return _peak(1 / dispersion) - log(y * dispersion)
+
 
 class InverseGaussian(Family):
     name = "inverse_gaussian"
@@ -205,6 +224,9 @@ class InverseGaussian(Family):
 
     def information(self, mean: Mean, slope: Mean) -> Array:
         return slope.log**2 * jnp.exp(-mean.log)
+
+    def saturated(self, y: Array, dispersion: Array) -> Array | None:
+        return -(log(2 * math.pi * dispersion) + 3 * log(y)) / 2
 
 
 class Tweedie(Family):
@@ -320,6 +342,20 @@ class NegativeBinomial(Family):
 
     def information(self, mean: Mean, slope: Mean) -> Array:
         return slope.log * slope.value / (1 + mean.value / self.finite_theta(mean.value))
+
+    def saturated(self, y: Array, dispersion: Array) -> Array | None:
+        return _peak(y) - flattening(y, self.finite_theta(y))
+
+
+def _peak(x: Array) -> Array:
+    """x log x - x - log x!, the Poisson log density at its mean, without the cancellation."""
+    positive = jnp.where(x > 0, x, 1)
+    return jnp.where(x > 0, -log(2 * math.pi * positive) / 2 - stirling_error(positive), 0)
+
+
+def flattening(y: Array, theta: Array) -> Array:
+    """How much lower the negative binomial log density is than the Poisson one, at mu = y."""
+    return log1p(y / theta) / 2 - stirling_error(y + theta) + stirling_error(theta)
 
 
 FAMILIES: dict[str, Family] = {

@@ -24,42 +24,42 @@ _MAX_TURNS = 12
 
 def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
     likelihood = problem.likelihood
+    aliased = basis.aliased if problem.omit is None else basis.aliased | problem.omit
     rows, nobs, valid = problem.data.fold(likelihood.family, basis.usable)
     theta = jnp.full_like(nobs, jnp.inf) if likelihood.estimates_theta else None
     unit = unit_of(likelihood, rows)
     design, rows = basis.design.vectorized(rows)
-    objective = Objective(
-        design, likelihood.at_theta(theta), rows, basis.aliased, unit, basis.radius
-    )
+    objective = Objective(design, likelihood.at_theta(theta), rows, aliased, unit, basis.radius)
     tol = settings.tol(nobs)
     schedule = Schedule(tol, settings.solver.max_iter, _MAX_SWEEPS)
-    state = Iterate.at(_start(basis, objective, problem, settings))
+    state = Iterate.at(jnp.where(aliased, 0, _start(basis, objective, problem, settings)))
     if settings.warm_up:
         # On a convex loss the check at the end proves the optimum, however the steps were judged.
         objective = objective._replace(by_slope=likelihood.is_convex)
         # From about 16 columns, a new curvature costs more than the sweeps it would save.
         schedule = schedule._replace(period=1 if basis.design.width < 16 else 3, stale=1e-3)
-        state = _warm_up(objective, state, valid, schedule)
+        guess = _with_curvature(objective, state) if settings.basis == "orthonormal" else state
+        state = _warm_up(objective, guess, valid, schedule)
 
     if theta is None:
         state = score(objective, state, valid, schedule)
     else:
-        cox_reid = uses_cox_reid(likelihood, nobs - (~basis.aliased).sum())
+        cox_reid = uses_cox_reid(likelihood, nobs - (~aliased).sum())
         state, theta = _alternate(objective, state, cox_reid, valid, schedule)
         objective = objective._replace(likelihood=likelihood.at_theta(theta))
 
     coef = state.estimate
     summary = objective.summary(coef)
-    factor = eliminate(summary.information, basis.aliased)
+    factor = eliminate(summary.information, aliased)
     step = solve(factor.root, summary.score)
     # Columns may be independent in X, and yet not on the rows that carry this fit's weight.
     diagonal = jnp.diagonal(summary.information)
-    weight = jnp.where(basis.aliased, 0, diagonal / basis.mean_squares).max()
+    weight = jnp.where(aliased, 0, diagonal / basis.mean_squares).max()
     floor = alias_floor(factor.U, 4 * basis.grain * jnp.sqrt(weight))
     converged = (
         state.converged
         & factor.accurate
-        & jnp.all(basis.aliased | (factor.kept & (factor.pivots > floor)))
+        & jnp.all(aliased | (factor.kept & (factor.pivots > floor)))
         & (objective.size(coef, step) <= 10 * tol)
         & (
             (summary.score * step).sum()
@@ -79,8 +79,8 @@ def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
         nobs=nobs,
         n_iter=state.n_iter,
         status=jnp.where(valid, status, Status.INVALID_INPUT),
-        aliased=basis.aliased,
-        diverged=jnp.zeros_like(basis.aliased),
+        aliased=aliased,
+        diverged=jnp.zeros_like(aliased),
     )
 
 
@@ -91,22 +91,27 @@ def _start(basis: Basis, objective: Objective, problem: Problem, settings: Setti
     typical = typical_mean(likelihood, rows)
     if settings.intercept:
         return basis.inverse[:, 0] * null_intercept(likelihood, rows, typical)
-    # Without an intercept the basis is orthonormal, and this is the closest to a constant mean.
+    if settings.basis != "orthonormal":
+        return jnp.zeros_like(basis.scale)
+    # The closest that these columns come to a constant mean.
     target = jnp.where(rows.present, likelihood.link(typical) - rows.offset, 0)
     return objective.design.rmatvec(target) / basis.size
 
 
-def _warm_up(objective: Objective, state: Iterate, active: Array, schedule: Schedule) -> Iterate:
-    """Take the first, long steps in float32, at half the cost. They only provide a start."""
+def _with_curvature(objective: Objective, state: Iterate) -> Iterate:
+    """At a constant mean, the curvature in an orthonormal basis is a multiple of the identity."""
     likelihood, rows = objective.likelihood, objective.rows
-    # At a constant mean, the curvature in an orthonormal basis is a multiple of the identity.
     curvature = likelihood.information(likelihood.link(typical_mean(likelihood, rows)))
     root = jnp.diag(jnp.where(objective.pinned, 0, lax.rsqrt(curvature * rows.weights.sum())))
-    guess = state._replace(root=root, drift=jnp.ones_like(state.size))
+    return state._replace(root=root, drift=jnp.ones_like(state.size))
+
+
+def _warm_up(objective: Objective, state: Iterate, active: Array, schedule: Schedule) -> Iterate:
+    """Take the first, long steps in float32, at half the cost. They only provide a start."""
     # End close enough, and with a curvature fresh enough, that one float64 step will finish.
     stale = schedule.stale if schedule.period > 1 else 1e-7
     schedule = schedule._replace(tol=max(schedule.tol, 3e-5), stale=stale)
-    rough = score(cast(objective, jnp.float32), cast(guess, jnp.float32), active, schedule)
+    rough = score(cast(objective, jnp.float32), cast(state, jnp.float32), active, schedule)
     return select(jnp.isfinite(rough.value), cast(rough.resumed(), state.coef.dtype), state)
 
 

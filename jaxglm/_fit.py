@@ -99,7 +99,7 @@ def fit_inputs(inputs: Inputs, intercept: bool, solver: Fisher | None) -> Fit:
     result = Fit(
         coef=estimate.coef,
         se=estimate.se,
-        cov=estimate.cov,
+        root=estimate.root,
         deviance=estimate.deviance,
         dispersion=estimate.dispersion,
         theta=None if theta is None else xp.full_like(df_resid, theta),

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxglm._data import Data, Rule
+from jaxglm._data import Data
 from jaxglm._families import Binomial
 from jaxglm._likelihood import Likelihood
 from jaxglm._problem import Problem
@@ -164,11 +164,11 @@ def check_values(X: np.ndarray, problem: Problem, count: int | None) -> None:
         # Counts cannot be judged without their trials.
         data = shared._replace(y=None) if shared.trials is not data.trials else shared
     for rule in data.rules(problem.likelihood.family):
-        _enforce(rule, getattr(data, rule.argument), present)
+        values, subject = getattr(data, rule.argument), f"`{rule.argument}`"
+        enforce(f"{subject} {rule.text}", rule.holds | ~present, values, range(len(X)))
 
 
-def _enforce(rule: Rule, values: np.ndarray, present: np.ndarray) -> None:
-    bad = present & ~rule.holds
-    if bad.any():
-        row = bad.argmax()
-        raise ValueError(f"`{rule.argument}` {rule.text}, but row {row} is {values[row]}.")
+def enforce(rule: str, holds: np.ndarray, values: np.ndarray, labels: Any) -> None:
+    if not holds.all():
+        row = holds.argmin()
+        raise ValueError(f"{rule}, but row {labels[row]} is {values[row]}.")

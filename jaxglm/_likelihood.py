@@ -99,12 +99,18 @@ class Likelihood(Record):
 
     def ends(self, like: Array) -> Array:
         """(2,) The linear predictors of the lowest and the highest mean; infinite unless edges."""
-        return self.link(jnp.array(self.means, like.dtype))
+        return jnp.stack([self.link(jnp.array(end, like.dtype)) for end in self.means])
 
     def clearance(self, eta: Array) -> Array:
         """The distance to the nearest edge of the valid linear predictors; negative outside."""
         ends = self.ends(eta)
-        return jnp.minimum(eta - ends.min(), ends.max() - eta)
+        return jnp.minimum(eta - ends.min(0), ends.max(0) - eta)
+
+    def inside(self, eta: Array) -> Array:
+        """The nearest linear predictor that is valid, or on an edge."""
+        return (
+            jnp.clip(eta, self.ends(eta).min(0), self.ends(eta).max(0)) if self.has_edges else eta
+        )
 
     def limit(self, y: Array, eta: Array) -> tuple[Array, Array]:
         """The end of the valid means that a row heads for, and the sign of eta's infinity there.

@@ -112,9 +112,7 @@ class Objective(Record):
         likelihood = self.likelihood
 
         def sums(part: Dense, rows: Rows) -> Summary:
-            eta = part.matvec(coef) + rows.offset
-            if likelihood.has_edges:  # an optimum on an edge may lie a rounding error beyond it
-                eta = jnp.clip(eta, likelihood.ends(eta).min(), likelihood.ends(eta).max())
+            eta = likelihood.inside(part.matvec(coef) + rows.offset)
             deviance = _deviance(likelihood, rows, eta)
             pearson = jnp.zeros_like(deviance)
             if likelihood.family.has_dispersion:

@@ -1,6 +1,6 @@
 """What goes into one fit, and what comes out of it."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -19,6 +19,7 @@ class Problem(NamedTuple):
     data: Data
     likelihood: Likelihood
     start: Any = None  # (q,)
+    omit: Any = None  # (q,) marks columns to leave out, for submodels of one X
 
 
 class Settings(NamedTuple):
@@ -26,7 +27,7 @@ class Settings(NamedTuple):
 
     intercept: bool
     solver: Fisher
-    orthonormal: bool = True  # whether the first pass works in an orthonormal basis
+    basis: Literal["plain", "centred", "orthonormal"]  # of the first pass
     warm_up: bool = False  # whether its early sweeps are in float32
     chunk: int = 0  # rows per piece of a sweep
 
@@ -39,7 +40,7 @@ class Estimate(NamedTuple):
 
     coef: Array
     se: Array
-    cov: Array
+    root: Array
     deviance: Array
     dispersion: Array
     theta: Array | None
@@ -72,10 +73,8 @@ def report(
     if likelihood.family.has_dispersion:
         dispersion = jnp.where(df_resid > 0, summary.pearson / df_resid, jnp.nan)
     wald = ~aliased & ~diverged & ((status == Status.CONVERGED) | (status == Status.SEPARATED))
-    root = root * jnp.sqrt(dispersion)
-    cov = dot(root, root.T)
-    se = jnp.where(wald, jnp.sqrt(jnp.diagonal(cov)) / scale, jnp.nan)
-    cov = jnp.where(wald[:, None] & wald, cov / scale[:, None] / scale, jnp.nan)
+    variances = dot(root**2, jnp.ones_like(scale)) * dispersion
+    se = jnp.where(wald, jnp.sqrt(variances) / scale, jnp.nan)
     valid = status != Status.INVALID_INPUT
 
     def if_valid(value: Array) -> Array:
@@ -84,7 +83,7 @@ def report(
     return Estimate(
         coef=if_valid(jnp.where(aliased, 0, coef / scale)),
         se=se,
-        cov=cov,
+        root=root / scale[:, None],
         deviance=if_valid(summary.deviance),
         dispersion=if_valid(dispersion),
         theta=None if theta is None else if_valid(theta),

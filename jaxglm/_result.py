@@ -16,6 +16,11 @@ from jaxglm._tree import Record, is_traced, static
 from jaxglm._wald import log_pvalue
 
 
+def check_scale(scale: str) -> None:
+    if scale not in ("response", "link"):
+        raise ValueError(f'`scale` must be "response" or "link", not {scale!r}.')
+
+
 class Fit(Record):
     """The result of `fit`: a frozen pytree that holds no copy of the data.
 
@@ -25,7 +30,8 @@ class Fit(Record):
     Attributes:
         coef: `(q,)` estimates; 0 where `aliased`.
         se: `(q,)` standard errors, from the expected information; NaN where they do not apply.
-        cov: `(q, q)` covariance of the estimates.
+        root: `(q, q)` a matrix R with R R' the inverse information at dispersion 1. For badly
+            conditioned X, variances computed from it keep twice the digits of those from `cov`.
         deviance: `()` residual deviance, not divided by the dispersion.
         dispersion: `()` Pearson's estimate, or 1 for binomial, Poisson and negative binomial.
         theta: `()` of a negative binomial, given or estimated; None for other families.
@@ -44,7 +50,7 @@ class Fit(Record):
 
     coef: Any
     se: Any
-    cov: Any
+    root: Any
     deviance: Any
     dispersion: Any
     theta: Any
@@ -66,6 +72,20 @@ class Fit(Record):
         array([ True,  True])
         """
         return self.status <= np.int32(Status.BOUNDARY)
+
+    @property
+    def cov(self) -> Any:
+        """`(q, q)` The covariance of the estimates; NaN in the rows and columns where `se` is.
+
+        >>> jaxglm.fit([[0.0], [1.0]], [4, 12], "poisson").cov.round(3)
+        array([[ 0.25 , -0.25 ],
+               [-0.25 ,  0.333]])
+        """
+        xp, product = (jnp, dot) if isinstance(self.root, jax.Array) else (np, np.matmul)
+        known = ~xp.isnan(self.se)
+        known = known[..., :, None] & known[..., None, :]
+        cov = product(self.root, self.root.mT) * self.dispersion[..., None, None]
+        return xp.where(known, cov, np.nan)
 
     @property
     def statistic(self) -> Any:
@@ -109,8 +129,7 @@ class Fit(Record):
         >>> jaxglm.fit([[0.0], [1.0]], [4, 12], "poisson").predict([[2.0]]).round(6)
         array([36.])
         """
-        if scale not in ("response", "link"):
-            raise ValueError(f'`scale` must be "response" or "link", not {scale!r}.')
+        check_scale(scale)
         if offset is None and self.has_offset:
             raise ValueError(
                 "This fit had an offset, so `predict` needs one. Pass offset=0 for none."

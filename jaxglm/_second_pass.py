@@ -41,7 +41,8 @@ class _Round(NamedTuple):
 def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Settings) -> Estimate:
     design, likelihood = matrix.design, problem.likelihood
     rows, nobs, _ = problem.data.fold(likelihood.family, matrix.usable)
-    rank = orthogonalize(design, rows.present.astype(nobs.dtype), jnp.zeros_like(first.aliased))
+    omit = jnp.zeros_like(first.aliased) if problem.omit is None else problem.omit
+    rank = orthogonalize(design, rows.present.astype(nobs.dtype), omit)
     typical = typical_mean(likelihood, rows)
     search = Search.from_poisson(nobs) if likelihood.estimates_theta else None
     cox_reid = uses_cox_reid(likelihood, nobs - rank.kept.sum())
@@ -154,7 +155,9 @@ def _start(whole: Objective, rank: Factor, guess: Array, typical: Array, interce
     flat = solve(rank.root, whole.design.rmatvec(target))
     if intercept:
         shifted = rows._replace(offset=whole.predictor(flat))
-        flat = flat.at[0].add(null_intercept(likelihood, shifted, typical))
+        flat = flat.at[0].add(
+            jnp.where(rank.kept[0], null_intercept(likelihood, shifted, typical), 0)
+        )
     values = lax.map(
         lambda coef: whole.sweep(coef, jnp.array(True)).value, jnp.stack([guess, flat])
     )

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxglm._calculus import log1p, log_ratio, stirling_error, with_curvature, with_slope
+from jaxglm._calculus import log1p, log_ratio, with_curvature, with_slope
+from jaxglm._families import flattening
 from jaxglm._lanes import any_lane
 from jaxglm._likelihood import Likelihood
 from jaxglm._linalg import solve
@@ -28,8 +29,7 @@ def uses_cox_reid(likelihood: Likelihood, df_resid: Array) -> Array | None:
 
 def theta_loss(y: Array, mu: Array, theta: Array) -> Array:
     """The Poisson log-likelihood of each row minus its negative binomial one, for any theta."""
-    saturated = log1p(y / theta) / 2 - stirling_error(y + theta) + stirling_error(theta)
-    return y - mu - (y + theta) * log_ratio(y, mu, theta) + saturated
+    return y - mu - (y + theta) * log_ratio(y, mu, theta) + flattening(y, theta)
 
 
 class _Adjustment(NamedTuple):

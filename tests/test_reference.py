@@ -7,8 +7,17 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxglm
 from jaxglm import FitWarning, Status
 
-from cases import HARD, REFERENCE, UNPENALIZED, floats, hard_arguments, reference_arguments
-from simulate import quiet_fit
+from cases import (
+    HARD,
+    REFERENCE,
+    UNPENALIZED,
+    family_and_link,
+    floats,
+    hard_arguments,
+    reference_arguments,
+    table,
+)
+from simulate import quiet_fit, quietly
 
 
 @pytest.mark.parametrize("name", UNPENALIZED)
@@ -21,6 +30,47 @@ def test_matches_r(name):
     assert_allclose(fit.pvalue, floats(expect["p"]), rtol=1e-6)
     for field in {"se", "statistic", "deviance", "dispersion", "df_resid", "theta"} & set(expect):
         assert_allclose(getattr(fit, field), floats(expect[field]), rtol=1e-6, err_msg=field)
+
+
+def reference_model(case):
+    per_row = {name: case[name] for name in ("weights", "offset", "trials")}
+    return quietly(
+        jaxglm.glm, case["formula"], table(case["data"]), **family_and_link(case), **per_row
+    )
+
+
+@pytest.mark.parametrize("name", UNPENALIZED)
+def test_model_matches_every_value_from_r(name):
+    case = REFERENCE[name]
+    model, expect = reference_model(case), dict(case["expect"])
+    names = expect.pop("names")
+    assert list(model.coef.index) == names
+    assert f"{expect.pop('test')} value" in model.summary()
+    ours = {
+        "p": lambda: model.pvalue,
+        "se_fit_link": lambda: model.predict_conf_int(scale="link")["se"][:5],
+        "se_fit_response": lambda: model.predict_conf_int()["se"][:5],
+        "se_cluster": lambda: model.robust(cluster=case["cluster"]).se,
+        "se_cluster_hc1": lambda: model.robust("HC1", cluster=case["cluster"]).se,
+        "profile_ci": lambda: model.conf_int(method="profile"),
+    }
+    for key, wanted in expect.items():
+        if key in ("anova", "drop1"):
+            found = getattr(model, key)().rename(columns={"pvalue": "p"})
+            assert list(found.index) == wanted["term"]
+            for column in wanted.keys() - {"term", "test"}:
+                assert_allclose(found[column], wanted[column], rtol=1e-6, err_msg=f"{key} {column}")
+            continue
+        if key in ours:
+            found = ours[key]()
+        elif key.startswith("se_hc"):
+            found = model.robust(key[3:]).se
+        elif key.startswith("resid_"):
+            found = model.residuals(key[6:])[:5]
+        else:
+            found = getattr(model, key)
+            found = found[:5] if key in ("fitted", "hat", "cooks_distance") else found
+        assert_allclose(found, floats(wanted), rtol=1e-6, err_msg=key)
 
 
 def check_hard(fit, expect, at=()):

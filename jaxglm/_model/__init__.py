@@ -1,0 +1,1 @@
+"""The model layer: formulas, names, inference and plots. It fits nothing by itself."""

@@ -1,0 +1,104 @@
+"""Checks of a model's assumptions."""
+
+import dataclasses
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from jaxglm._families import Binomial
+from jaxglm._likelihood import Likelihood
+from jaxglm._model.state import State, fit_sample, settled_deviance
+from jaxglm._model.wald import tail_probability
+
+_POSITIVE = ("log", "identity", "sqrt")
+_SUITABLE_LINKS = {
+    "binomial": ("logit", "probit", "cloglog", "loglog", "cauchit", "log"),
+    "gaussian": ("identity", "log", "inverse"),
+    "gamma": ("inverse", "log", "identity"),
+    "inverse_gaussian": ("inverse_squared", "inverse", "log", "identity"),
+}
+
+
+def overdispersion(state: State) -> pd.Series:
+    family, df = state.likelihood.family, float(state.fit.df_resid)
+    if family.name.removeprefix("quasi") not in ("binomial", "poisson", "negative_binomial"):
+        raise ValueError(
+            f"The {family.name} family has a free dispersion, so there is none to test."
+        )
+    if isinstance(family, Binomial) and np.all(state.weights <= 1):
+        raise ValueError(
+            "Binary outcomes cannot show overdispersion. Group them into trials first."
+        )
+    statistic = state.total(state.rows.pearson**2)
+    ratio, pvalue = (statistic / df, special.chdtrc(df, statistic)) if df > 0 else (np.nan, np.nan)
+    return pd.Series({"dispersion": ratio, "statistic": statistic, "df": df, "pvalue": pvalue})
+
+
+def link_test(state: State) -> pd.Series:
+    eta = state.eta
+    squared = (eta - eta.mean()) ** 2 if state.sample.intercept else eta**2
+    larger = state.refit(X=state.sample.with_column(squared))
+    change = settled_deviance(state.fit) - settled_deviance(larger)
+    df = state.fit.df_resid - larger.df_resid
+    df_test = larger.df_resid if np.isfinite(state.df_test) else np.inf
+    statistic, pvalue = tail_probability(change / larger.dispersion, df, df_test)
+    return pd.Series({"statistic": statistic, "df": df, "pvalue": pvalue}, dtype=float)
+
+
+def variance_inflation(state: State) -> pd.DataFrame:
+    """Fox and Monette's generalized factors, from the correlations of the estimates."""
+    sample, fit = state.sample, state.fit
+    kept = [j for term in sample.terms for j in term.columns if not fit.aliased[j]]
+    root = fit.root / np.linalg.norm(fit.root, axis=1, keepdims=True).clip(1e-300)
+
+    def log_det(columns: list[int]) -> float:
+        return float(2 * np.log(np.linalg.svd(root[columns], compute_uv=False)).sum())
+
+    rows = {}
+    for term in sample.terms:
+        own, others = (
+            [j for j in term.columns if j in kept],
+            [j for j in kept if j not in term.columns],
+        )
+        if len(own) < len(term.columns):
+            inflation = np.inf
+        elif np.isnan(fit.se[kept]).any():
+            inflation = np.nan
+        else:
+            inflation = np.exp(log_det(own) + log_det(others) - log_det(kept))
+        df = len(term.columns)
+        rows[term.name] = {"vif": inflation, "df": df, "se_factor": inflation ** (0.5 / df)}
+    return pd.DataFrame.from_dict(rows, "index", columns=["vif", "df", "se_factor"]).rename_axis(
+        "term"
+    )
+
+
+def compare_links(state: State, links: list[object] | None) -> pd.DataFrame:
+    family, own = state.likelihood.family, state.likelihood.link
+    if state.sample.data.offset is not None:
+        raise ValueError(
+            "An offset or exposure is on the scale of one link, and means something else under "
+            "another. Fit the rate, with the exposure as `weights`, to compare links."
+        )
+    if links is None:
+        links = [own, *_SUITABLE_LINKS.get(family.name.removeprefix("quasi"), _POSITIVE)]
+    rows = {}
+    for link in links:
+        likelihood = Likelihood.of(family, link)  # type: ignore[arg-type]
+        parameters = "".join(
+            f"({float(value):g})" for value in vars(likelihood.link).values() if np.isscalar(value)
+        )
+        if (name := likelihood.link.name + parameters) in rows:
+            continue
+        fit = fit_sample(state.sample, likelihood, state.options)
+        other = dataclasses.replace(state, likelihood=likelihood, fit=fit)
+        change = np.abs(other.rows.mean - state.rows.mean)
+        rows[name] = {
+            "deviance": float(settled_deviance(fit)),
+            "aic": 2 * (other.n_parameters - other.loglik) + 0 * float(settled_deviance(fit)),
+            "mean_change": np.average(change, weights=state.sample.repeats),
+            "max_change": change.max(),
+            "status": fit.status.name,
+        }
+    return pd.DataFrame.from_dict(rows, "index").rename_axis("link")

@@ -1,0 +1,111 @@
+"""Likelihood-ratio tests, and the tables made of them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from jaxglm._model.formula import Term
+from jaxglm._model.sample import Sample
+from jaxglm._model.state import State, settled_deviance
+from jaxglm._model.wald import tail_probability
+
+
+def _without(state: State, dropped: Sequence[Sequence[Term]]) -> tuple[np.ndarray, np.ndarray]:
+    """The deviance and residual degrees of freedom without each set of terms, from one batch."""
+    if not dropped:
+        return np.empty(0), np.empty(0)
+    omit = np.zeros((len(dropped), len(state.sample.names)), bool)
+    for mask, terms in zip(omit, dropped, strict=True):
+        mask[[column for term in terms for column in term.columns]] = True
+    fits = state.refit(omit=omit)
+    return settled_deviance(fits), fits.df_resid
+
+
+def _table(
+    names: list[str],
+    df: np.ndarray,
+    change: np.ndarray,
+    scale: float,
+    state: State,
+    **rest: np.ndarray,
+) -> pd.DataFrame:
+    statistic, pvalue = tail_probability(change / np.float64(scale), df, state.df_test)
+    columns = {"df": np.round(df).astype(int), "deviance": change.clip(0), **rest}
+    index = pd.Index(names, name="term")
+    return pd.DataFrame(columns | {"statistic": statistic, "pvalue": pvalue}, index)
+
+
+def sequential(state: State) -> pd.DataFrame:
+    terms, fit = state.sample.terms, state.fit
+    deviance, df_resid = _without(state, [terms[i:] for i in range(len(terms))])
+    deviance = np.append(deviance, settled_deviance(fit))
+    df_resid = np.append(df_resid, fit.df_resid)
+    names = [term.name for term in terms]
+    rest = {"df_resid": df_resid[1:], "resid_deviance": deviance[1:]}
+    return _table(names, -np.diff(df_resid), -np.diff(deviance), fit.dispersion, state, **rest)
+
+
+def single_deletions(state: State) -> pd.DataFrame:
+    terms, fit = state.sample.terms, state.fit
+    outermost = [term for term in terms if not any(term.factors < other.factors for other in terms)]
+    deviance, df_resid = _without(state, [[term] for term in outermost])
+    # As in R, drop1 estimates the dispersion from the deviance, and anova from Pearson's statistic.
+    scale = 1.0
+    if state.likelihood.family.has_dispersion:
+        scale = fit.deviance / fit.df_resid if fit.df_resid > 0 else math.nan
+    names, change = [term.name for term in outermost], deviance - settled_deviance(fit)
+    rest = {"df_resid": df_resid, "resid_deviance": deviance}
+    return _table(names, df_resid - fit.df_resid, change, scale, state, **rest)
+
+
+def comparison(one: State, other: State) -> pd.DataFrame:
+    if repr(one.likelihood) != repr(other.likelihood):
+        raise ValueError(
+            "The models differ in family or link, so neither is nested. Compare by AIC."
+        )
+    check_same_rows(one.sample, other.sample)
+    if not np.array_equal(one.y, other.y):
+        raise ValueError("The models were fitted to different responses, or to different rows.")
+    small, large = sorted((one, other), key=lambda state: state.rank)
+    check_nested(small.sample, large.sample)
+    change = settled_deviance(small.fit) - settled_deviance(large.fit)
+    if large.likelihood.estimates_theta:
+        # Deviances under different thetas cannot be compared; log-likelihoods can.
+        change = 0 * change + 2 * (large.loglik - small.loglik)
+    name = "comparison" if large.sample.formula is None else large.sample.formula.text
+    rest = {
+        "df_resid": np.array([large.fit.df_resid]),
+        "resid_deviance": np.array([large.fit.deviance]),
+    }
+    df = np.array([large.rank - small.rank])
+    return _table([name], df, np.array([change]), large.fit.dispersion, large, **rest)
+
+
+def check_same_rows(one: Sample, other: Sample) -> None:
+    sizes = one.X.shape[0], other.X.shape[0]
+    if sizes[0] != sizes[1] or not one.labels.equals(other.labels):
+        raise ValueError(
+            f"The models were fitted to different rows ({sizes[0]} and {sizes[1]}), as when a "
+            "variable has missing values. Fit both to the same complete rows."
+        )
+    for name in ("weights", "freq_weights", "trials"):
+        a, b = (getattr(sample.data, name) for sample in (one, other))
+        if not np.all((1 if a is None else a) == (1 if b is None else b)):
+            raise ValueError(f"The models were fitted to rows with different `{name}`.")
+
+
+def check_nested(small: Sample, large: Sample) -> None:
+    """Regress a random linear predictor of the small model on the columns of the large one."""
+    spread = small.row_spread()
+    coef = np.random.default_rng(0).uniform(1, 2, len(spread)) / np.where(spread > 0, spread, 1)
+    offsets = [0 if sample.data.offset is None else sample.data.offset for sample in (small, large)]
+    target = small.times(small.X, coef) + offsets[0] - offsets[1]
+    if np.linalg.norm(target - large.times(large.X, large.regress(target))) > 1e-7 * np.linalg.norm(
+        target
+    ):
+        raise ValueError(
+            "Neither model is nested in the other, so a likelihood-ratio test does not apply. "
+            "Compare them by AIC."
+        )

@@ -1,0 +1,138 @@
+"""A formulaic materializer that keeps factors as codes.
+
+formulaic decides the columns, their names and their contrasts. It is shown one row per level of
+each factor, and the rows of the data only index the result, so no dummy matrix is ever built.
+"""
+
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from formulaic import FactorValues
+from formulaic.materializers import PandasMaterializer
+
+from jaxglm._slots import MAX_COLUMNS, Slots
+from jaxglm._trouble import listing
+
+_DECIMAL = re.compile(r"\s*[-+$€£]?[\d,. ]*\d([eE][-+]?\d+)?\s*%?\s*")
+
+
+class Materializer(PandasMaterializer):
+    """`levels` maps each factor to its levels: filled in on training data, and enforced after."""
+
+    INTERFACE_EXPLICIT_OVERRIDES = False
+
+    def __init__(
+        self, data: pd.DataFrame, context: dict[str, Any], levels: dict[str, pd.Index], new: bool
+    ) -> None:
+        super().__init__(data, context)
+        self.levels, self.new = levels, new
+        self._codes: dict[str, np.ndarray] = {}
+
+    def _is_categorical(self, values: Any) -> bool:
+        dtype = getattr(values, "dtype", None)
+        return super()._is_categorical(values) or (dtype is not None and dtype.kind in "OSUT")
+
+    def _encode_evaled_factor(
+        self, factor: Any, spec: Any, drop_rows: Sequence[int], reduced_rank: bool = False
+    ) -> dict[str, Any]:
+        values, name = factor.values.__wrapped__, factor.expr
+        categorical = factor.metadata.kind.value == "categorical"
+        if self.new and categorical != (name in self.levels):
+            if not categorical:
+                raise ValueError(f"`{name}` was a factor in the fit, but is now numeric.")
+            raise ValueError(f"`{name}` was numeric in the fit, but now holds text or categories.")
+        if not categorical:
+            if getattr(getattr(values, "dtype", None), "kind", "") in ("M", "m"):
+                raise ValueError(f"`{name}` holds dates or times. Convert it to a number of days.")
+            columns = super()._encode_evaled_factor(factor, spec, drop_rows, reduced_rank)
+            return dict.fromkeys(columns, Slots.of_numbers(map(self._checked, columns.items())))
+        if name not in self._codes:
+            self._codes[name] = self._code(name, pd.Series(values))
+        levels = self.levels[name]
+        once_each = FactorValues(
+            pd.Series(pd.Categorical(levels, levels)), metadata=factor.metadata
+        )
+        columns = super()._encode_evaled_factor(
+            factor.replace(values=once_each), spec, [], reduced_rank
+        )
+        contrasts = np.array([np.asarray(column) for column in columns.values()], float)
+        return dict.fromkeys(
+            columns, Slots.of_codes(self._codes[name], contrasts.reshape(-1, len(levels)))
+        )
+
+    def _checked(self, column: tuple[str, Any]) -> np.ndarray:
+        values = np.asarray(column[1], float)
+        if values.shape != (self.nrows,):
+            raise ValueError(f"`{column[0]}` must give one value per row, not {values.shape}.")
+        return values
+
+    def _code(self, name: str, values: pd.Series) -> np.ndarray:
+        codes, found = pd.factorize(values, sort=True)
+        found = pd.Index(list(found), tupleize_cols=False)
+        if (codes < 0).any():
+            raise ValueError(f"`{name}` gives no level for {np.sum(codes < 0)} rows of the data.")
+        if not self.new:
+            _check_levels(name, found, len(values))
+            self.levels[name] = found
+            return codes
+        positions = self.levels[name].get_indexer(found)
+        if (positions < 0).any():
+            raise ValueError(
+                f"`{name}` has levels that the fit has not seen: "
+                f"{listing([repr(level) for level in found[positions < 0]])}. "
+                f"It knows {listing([repr(level) for level in self.levels[name]])}."
+            )
+        return positions[codes]
+
+    def _get_columns_for_term(
+        self, factors: list[dict[str, Any]], spec: Any, scale: float = 1
+    ) -> dict[str, Any]:
+        if not all(factors):
+            return {}
+        if (width := math.prod(map(len, factors))) > MAX_COLUMNS:
+            term = ":".join(next(iter(columns)).split("[")[0] for columns in factors)
+            raise too_wide(term, width)
+        names = [":".join(reversed(names)) for names in itertools.product(*reversed(factors))]
+        return dict.fromkeys(names, Slots.product([next(iter(f.values())) for f in factors], scale))
+
+    def _encode_constant(
+        self, value: Any, metadata: Any, encoder_state: Any, spec: Any, drop_rows: Any
+    ) -> Any:
+        return value
+
+    def _combine_columns(self, cols: Sequence[tuple[str, Any]], spec: Any, drop_rows: Any) -> Any:
+        blocks = {id(block): block for _, block in cols if isinstance(block, Slots)}
+        return Slots.joined(list(blocks.values()), self.nrows)
+
+
+def too_wide(term: str, width: int) -> ValueError:
+    return ValueError(
+        f"The model is too large: with the term `{term}` it has {width:,} columns, and the limit "
+        f"is {MAX_COLUMNS:,}. Merge rare levels, or drop the term."
+    )
+
+
+def _check_levels(name: str, levels: pd.Index, n: int) -> None:
+    """Catch identifiers, and numbers that were read as text, before they become a factor."""
+    declared = name.startswith("C(")
+    if len(levels) > (max(50, 0.9 * n) if declared else max(15, 0.5 * n)):
+        raise ValueError(
+            f"`{name}` has {len(levels):,} levels in {n:,} rows, nearly one level per row. If it "
+            "holds numbers, convert it with pandas.to_numeric; if it names rows, leave it out."
+        )
+    if len(levels) > MAX_COLUMNS:
+        raise too_wide(name, len(levels))
+    if not declared and len(levels) > 10:
+        numeric = [
+            level for level in levels if isinstance(level, str) and _DECIMAL.fullmatch(level)
+        ]
+        if len(numeric) > 0.8 * len(levels) and any("." in x or "," in x for x in numeric):
+            raise ValueError(
+                f"`{name}` holds numbers as text, such as {numeric[0]!r}. Convert it with "
+                f"pandas.to_numeric, or write C({name}) to use it as a factor."
+            )

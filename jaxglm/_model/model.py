@@ -1,0 +1,460 @@
+"""`Model`: a fitted GLM with names, tests and diagnostics."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxglm._families import Family
+from jaxglm._likelihood import Likelihood
+from jaxglm._links import Link
+from jaxglm._model import checks, deviance_tests, plots, prediction, wald
+from jaxglm._model.margins import effects
+from jaxglm._model.profile import profile_limits
+from jaxglm._model.residuals import residuals
+from jaxglm._model.sample import NewRows, from_arrays
+from jaxglm._model.state import State
+from jaxglm._model.summary import Summary, summarize
+from jaxglm._result import Fit
+from jaxglm._status import Status
+from jaxglm._wald import log_pvalue
+
+
+class Model:
+    """A fitted model, from `glm` or `Model.from_arrays`. Nothing is computed until asked for.
+
+    Per-coefficient results are pandas objects of length q, in which aliased columns are NaN.
+    Per-row results have the labels of the n rows used; under frequency weights they describe one
+    of each row's copies.
+
+    >>> model = jaxglm.glm("has_satellite ~ width", crabs, "binomial")
+    >>> model.coef.round(4).to_dict(), model.nobs, round(model.aic, 2)
+    ({'Intercept': -12.3508, 'width': 0.4972}, 173, 198.45)
+    """
+
+    def __init__(self, state: State, covariance: wald.Covariance | None = None) -> None:
+        self._state = state
+        self._robust = covariance
+
+    @staticmethod
+    def from_arrays(
+        X: Any,
+        y: Any,
+        family: str | Family,
+        *,
+        link: str | Link | None = None,
+        intercept: bool = True,
+        names: Sequence[str] | None = None,
+        weights: Any = None,
+        freq_weights: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+        trials: Any = None,
+        solver: Any = None,
+        start: Any = None,
+        dtype: Any = None,
+    ) -> "Model":
+        """Fit `y`, which is `(n,)`, on the `(n, p)` columns of `X`, as `glm` does for a formula.
+
+        The columns are called `names`, or as in a data frame, or else x0, x1 and so on.
+
+        >>> jaxglm.Model.from_arrays(crabs[["width"]], crabs.satellites, "poisson").coef.round(3)
+        Intercept   -3.305
+        width        0.164
+        dtype: float64
+        """
+        likelihood = Likelihood.of(family, link)
+        given = {"weights": weights, "freq_weights": freq_weights, "trials": trials}
+        given |= {"offset": offset, "exposure": exposure}
+        sample = from_arrays(X, y, names, bool(intercept), likelihood, given)
+        return Model(State.of(sample, likelihood, {"solver": solver, "dtype": dtype}, start))
+
+    def __repr__(self) -> str:
+        sample, likelihood = self._state.sample, self._state.likelihood
+        what = sample.formula.text if sample.formula else sample.response
+        return (
+            f"<Model {what}: {likelihood.family.name}, {likelihood.link.name} link, "
+            f"{self.nobs} observations, {self.status.name}>"
+        )
+
+    @property
+    def _covariance(self) -> wald.Covariance:
+        return self._robust or wald.model_based(self._state)
+
+    def _by_coefficient(self, values: Any) -> pd.Series:
+        return pd.Series(np.where(self.fit.aliased, np.nan, values), self._state.sample.names)
+
+    def _by_row(self, values: Any) -> pd.Series:
+        return pd.Series(values, self._state.sample.labels)
+
+    def _by_likelihood(self, what: str) -> State:
+        if self._robust is not None:
+            raise ValueError(
+                f"{what} rests on the likelihood, and would ignore the robust covariance. Use "
+                "test() or Wald intervals, or call it on the model before robust()."
+            )
+        return self._state
+
+    @property
+    def fit(self) -> Fit:
+        """The array layer's result, with the model's own covariance."""
+        return self._state.fit
+
+    @property
+    def coef(self) -> pd.Series:
+        """`(q,)` The estimates."""
+        return self._by_coefficient(self.fit.coef)
+
+    @property
+    def se(self) -> pd.Series:
+        """`(q,)` Standard errors."""
+        se = self.fit.se if self._robust is None else np.linalg.norm(self._robust.root, axis=1)
+        return self._by_coefficient(se + 0 * self.fit.se)
+
+    @property
+    def statistic(self) -> pd.Series:
+        """`(q,)` Wald statistics: t if the dispersion is estimated, else z."""
+        return self.coef / self.se
+
+    @property
+    def pvalue(self) -> pd.Series:
+        """`(q,)` Two-sided p-values."""
+        return self._by_coefficient(np.exp(log_pvalue(self.statistic.to_numpy(), self.fit.df_test)))
+
+    @property
+    def cov(self) -> pd.DataFrame:
+        """`(q, q)` The covariance of the estimates."""
+        root, names = self._covariance.root + 0 * self.fit.se[:, None], self._state.sample.names
+        return pd.DataFrame(root @ root.T, names, names)
+
+    @property
+    def nobs(self) -> float:
+        """The number of observations: rows used, or the sum of their frequency weights."""
+        return _whole(self._state.nobs)
+
+    @property
+    def rank(self) -> int:
+        """The number of coefficients that are not aliased."""
+        return self._state.rank
+
+    @property
+    def df_resid(self) -> float:
+        """Residual degrees of freedom, `nobs - rank`."""
+        return self.nobs - self.rank
+
+    @property
+    def df_null(self) -> float:
+        """Residual degrees of freedom of the null model."""
+        return self.nobs - self._state.sample.intercept
+
+    @property
+    def deviance(self) -> float:
+        """The residual deviance, not divided by the dispersion."""
+        return float(self.fit.deviance)
+
+    @property
+    def null_deviance(self) -> float:
+        """The deviance with only the intercept, if there is one, and the offset."""
+        return self._state.null_deviance
+
+    @property
+    def pearson_chi2(self) -> float:
+        """The sum of squared Pearson residuals."""
+        return self._state.total(self._state.rows.pearson**2)
+
+    @property
+    def dispersion(self) -> float:
+        """`pearson_chi2 / df_resid`, or 1 for binomial, Poisson and negative binomial."""
+        return float(self.fit.dispersion)
+
+    @property
+    def loglik(self) -> float:
+        """The log-likelihood, as R's `logLik`; NaN for Tweedie and the quasi families."""
+        return self._state.loglik
+
+    @property
+    def aic(self) -> float:
+        """Akaike's criterion. An estimated dispersion or theta counts as a parameter."""
+        return 2 * (self._state.n_parameters - self.loglik)
+
+    @property
+    def bic(self) -> float:
+        """The Bayesian information criterion."""
+        return math.log(self.nobs) * self._state.n_parameters - 2 * self.loglik
+
+    @property
+    def theta(self) -> float | None:
+        """A negative binomial's theta; None for other families."""
+        return None if self.fit.theta is None else float(self.fit.theta)
+
+    @property
+    def theta_se(self) -> float | None:
+        """The standard error of an estimated theta, with the means taken as known."""
+        return self._state.theta_se
+
+    @property
+    def status(self) -> Status:
+        """How the fit ended."""
+        return self.fit.status
+
+    @property
+    def converged(self) -> bool:
+        """Whether the status is `CONVERGED` or `BOUNDARY`."""
+        return bool(self.fit.converged)
+
+    @property
+    def fitted(self) -> pd.Series:
+        """`(n,)` Fitted means; probabilities for binomial data."""
+        return self._by_row(self._state.rows.mean)
+
+    @property
+    def hat(self) -> pd.Series:
+        """`(n,)` Leverages."""
+        return self._by_row(self._state.hat)
+
+    @property
+    def cooks_distance(self) -> pd.Series:
+        """`(n,)` Cook's distances; NaN where the leverage is 1."""
+        hat = self.hat.where(self.hat < 1)
+        return (self.residuals("pearson") / (1 - hat)) ** 2 * hat / (self.dispersion * self.rank)
+
+    def residuals(self, kind: str = "deviance", seed: int = 0) -> pd.Series:
+        """`(n,)` Residuals: "deviance", "pearson", "working", "response" or "quantile".
+
+        Quantile residuals are standard normal if the model is right. For discrete responses they
+        are randomized, by `seed`.
+
+        >>> crab_model.residuals("response").head(2).round(3).tolist()
+        [0.152, -0.238]
+        """
+        return self._by_row(residuals(self._state, kind, seed))
+
+    def summary(self) -> Summary:
+        """The coefficient table with the fit's statistics and any trouble, for printing.
+
+        >>> "Residual deviance: 194.45 on 171 degrees of freedom" in str(crab_model.summary())
+        True
+        """
+        return summarize(self._state, self.table(), self._covariance.label)
+
+    def table(self, exponentiate: bool = False, level: float = 0.95) -> pd.DataFrame:
+        """`(q, 6)` Columns estimate, se, statistic, pvalue, and Wald limits lower and upper.
+
+        `exponentiate` gives odds ratios under the logit link and rate ratios under the log. It
+        transforms the estimate and the limits, and `se` by the delta method.
+
+        >>> ratios = crab_model.table(exponentiate=True)
+        >>> ratios.loc["width", ["estimate", "lower", "upper"]].round(3).tolist()
+        [1.644, 1.347, 2.007]
+        """
+        coef = self.coef
+        table = wald.wald_table(self._state, coef.to_numpy(), self.se.to_numpy(), coef.index, level)
+        if exponentiate:
+            with np.errstate(over="ignore"):
+                table[["estimate", "lower", "upper"]] = np.exp(
+                    table[["estimate", "lower", "upper"]]
+                )
+            table["se"] *= table["estimate"]
+        return table
+
+    def conf_int(self, level: float = 0.95, method: str = "wald") -> pd.DataFrame:
+        """`(q, 2)` Columns lower and upper, by the method "wald" or "profile".
+
+        Profile intervals, R's default, are more accurate in small samples and hold under
+        separation, where one limit is infinite.
+
+        >>> crab_model.conf_int(method="profile").loc["width"].round(3).tolist()
+        [0.308, 0.709]
+        """
+        if method == "wald":
+            return self.table(level=level)[["lower", "upper"]]
+        if method != "profile":
+            raise ValueError(f'`method` must be "wald" or "profile", not {method!r}.')
+        limits = profile_limits(self._by_likelihood("A profile interval"), level)
+        return pd.DataFrame(limits, self._state.sample.names, ["lower", "upper"])
+
+    def _new_rows(self, data: Any, offset: Any, exposure: Any) -> NewRows:
+        sample = self._state.sample
+        rows = sample.new_rows(data, offset, exposure)
+        prediction.warn_if_not_estimable(sample, self.fit.aliased, rows.X)
+        return rows
+
+    def predict(
+        self, data: Any = None, scale: str = "response", offset: Any = None, exposure: Any = None
+    ) -> pd.Series:
+        """`(m,)` Means, or with `scale="link"` linear predictors, for the m rows of `data`.
+
+        A row with a missing predictor gets NaN. An offset or exposure that was given as a column
+        name is read from `data`; one that was given as an array must be given again. With no
+        `data`, the rows are those of the fit.
+
+        >>> crab_model.predict({"width": [21.0, None, 33.5]}).round(3).tolist()
+        [0.129, nan, 0.987]
+        """
+        rows = self._new_rows(data, offset, exposure)
+        values = prediction.predict(self._state, rows.X, rows.offset, scale)
+        return prediction.spread_out(pd.Series(values), rows)
+
+    def predict_conf_int(
+        self,
+        data: Any = None,
+        scale: str = "response",
+        offset: Any = None,
+        exposure: Any = None,
+        level: float = 0.95,
+    ) -> pd.DataFrame:
+        """`(m, 4)` `predict` with columns estimate, se, lower and upper.
+
+        The interval is for the mean. It is made on the link scale, so it holds only valid means.
+
+        >>> crab_model.predict_conf_int({"width": [26.5]}).round(3)
+           estimate    se  lower  upper
+        0     0.695  0.04  0.612  0.768
+        """
+        rows = self._new_rows(data, offset, exposure)
+        table = prediction.interval(
+            self._state, self._covariance, rows.X, rows.offset, scale, level
+        )
+        return prediction.spread_out(table, rows)
+
+    def robust(self, kind: str | None = None, cluster: Any = None) -> "Model":
+        """This model with a sandwich covariance: "HC0" to "HC3" (the default), or by cluster.
+
+        `cluster` is a column name or `(n,)` labels. Its `kind` is "HC0" (the default), with the
+        factor G / (G - 1) for G clusters, or "HC1", with (n - 1) / (n - rank) as well.
+
+        >>> crab_model.robust("HC0").se.round(3).tolist()
+        [2.476, 0.095]
+        """
+        return Model(self._state, wald.sandwich(self._state, kind, cluster))
+
+    def test(self, hypothesis: Any) -> pd.Series:
+        """A Wald test of linear equations in the coefficients, such as "a = b" or "a = 0, b = 0".
+
+        It gives statistic (chi-squared, or F if the dispersion is estimated), df and pvalue; for
+        one equation also the estimate of left side minus right, and its se. An `(m, q)` matrix L
+        tests L coef = 0.
+
+        >>> crab_model.test("width = 0.3").round(3).to_dict()
+        {'estimate': 0.197, 'se': 0.102, 'statistic': 3.758, 'df': 1.0, 'pvalue': 0.053}
+        """
+        matrix, target = wald.constraints(hypothesis, self._state.sample.names)
+        result = wald.wald_test(matrix, target, self.fit, self._covariance.root)
+        return pd.Series(result, dtype=float)
+
+    def anova(self, other: "Model | None" = None) -> pd.DataFrame:
+        """Likelihood-ratio tests: of each term added in order, or of this model against `other`.
+
+        The columns are df, deviance, df_resid, resid_deviance, statistic (chi-squared, or F if the
+        dispersion is estimated) and pvalue. `other` must have the same rows, and be nested in
+        this model or contain it; the result is then one row.
+
+        >>> crab_model.anova().loc["width", ["df", "deviance"]].round(2).tolist()
+        [1.0, 31.31]
+        """
+        state = self._by_likelihood("anova()")
+        if other is None:
+            return deviance_tests.sequential(state)
+        if not isinstance(other, Model):
+            raise TypeError(f"`other` must be a Model, not {type(other).__name__}.")
+        return deviance_tests.comparison(state, other._by_likelihood("anova()"))
+
+    def drop1(self) -> pd.DataFrame:
+        """Likelihood-ratio tests of dropping each term that is in no interaction; as `anova`.
+
+        >>> model = jaxglm.glm("has_satellite ~ width + C(color)", crabs, "binomial")
+        >>> model.drop1()["pvalue"].round(3).to_dict()
+        {'width': 0.0, 'C(color)': 0.072}
+        """
+        return deviance_tests.single_deletions(self._by_likelihood("drop1()"))
+
+    def margins(self, level: float = 0.95) -> pd.DataFrame:
+        """Average marginal effects on the mean, with delta-method errors; columns as in `table`.
+
+        A numeric variable gets its derivative through every term that uses it. A factor or a
+        boolean gets the change from its first level to each other one.
+
+        >>> crab_model.margins().loc["width", ["estimate", "se"]].round(3).tolist()
+        [0.095, 0.014]
+        """
+        found = list(effects(self._state))
+        gradients = np.reshape([effect[2] for effect in found], (-1, len(self.fit.coef)))
+        unknown = (gradients != 0) @ (np.isnan(self.fit.se) & ~self.fit.aliased)
+        se = np.where(unknown, np.nan, np.linalg.norm(gradients @ self._covariance.root, axis=1))
+        estimates = np.array([effect[1] for effect in found])
+        return wald.wald_table(self._state, estimates, se, [effect[0] for effect in found], level)
+
+    def compare_links(self, links: Sequence[str | Link] | None = None) -> pd.DataFrame:
+        """Refit under each link that suits the family, or under `links`: one row for each.
+
+        The columns are deviance, aic, mean_change and max_change (of the fitted means from this
+        model's), and status.
+
+        >>> crab_model.compare_links(["logit", "probit"])["aic"].round(2).to_dict()
+        {'logit': 198.45, 'probit': 198.04}
+        """
+        return checks.compare_links(self._state, None if links is None else list(links))
+
+    def overdispersion(self) -> pd.Series:
+        """Pearson's test that counts vary no more than the family allows.
+
+        It gives dispersion, statistic, df and pvalue. The p-value is rough if most means are small.
+
+        >>> counts = jaxglm.glm("satellites ~ width", crabs, "poisson")
+        >>> round(float(counts.overdispersion()["dispersion"]), 2)
+        3.18
+        """
+        return checks.overdispersion(self._state)
+
+    def link_test(self) -> pd.Series:
+        """Pregibon's test of the link: whether the squared linear predictor improves the fit.
+
+        It gives the likelihood-ratio statistic, df and pvalue.
+
+        >>> round(float(crab_model.link_test()["pvalue"]), 2)
+        0.36
+        """
+        return checks.link_test(self._by_likelihood("link_test()"))
+
+    def vif(self) -> pd.DataFrame:
+        """Variance inflation by term: vif, df, and se_factor, which is vif^(1 / (2 df)).
+
+        >>> model = jaxglm.glm("has_satellite ~ width + weight", crabs, "binomial")
+        >>> model.vif()["vif"].round(1).tolist()
+        [3.2, 3.2]
+        """
+        return checks.variance_inflation(self._state)
+
+    def plot(self) -> Any:
+        """Draw four diagnostic panels, and return the matplotlib figure.
+
+        >>> len(crab_model.plot().axes)
+        4
+        """
+        return plots.diagnostics(self._state, self.cooks_distance.to_numpy())
+
+    def plot_curve(
+        self,
+        variable: str,
+        at: Mapping[str, Any] | None = None,
+        level: float = 0.95,
+        ax: Any = None,
+    ) -> Any:
+        """Draw the data and the fitted mean with its band over one variable; return the axes.
+
+        The other variables are at their values in `at`, or else their means or commonest levels.
+
+        >>> crab_model.plot_curve("width").get_xlabel()
+        'width'
+        """
+
+        def band(X: Any, offset: Any) -> pd.DataFrame:
+            return prediction.interval(self._state, self._covariance, X, offset, "response", level)
+
+        return plots.curve(self._state, variable, at or {}, band, ax)
+
+
+def _whole(count: float) -> float:
+    return int(count) if count.is_integer() else count

@@ -1,0 +1,284 @@
+"""The rows that a model is fitted to: read from a table, with incomplete ones dropped."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxglm._data import Data
+from jaxglm._families import Binomial
+from jaxglm._fit import fit_inputs
+from jaxglm._inputs import enforce, numeric, prepare
+from jaxglm._likelihood import Likelihood
+from jaxglm._links import CLogLog, Log
+from jaxglm._model.formula import Formula, Term, complete_rows, frame_of
+from jaxglm._model.table import Table, numbers, plain
+from jaxglm._trouble import listing
+
+_CHUNK_ENTRIES = 2**20
+
+
+class NewRows(NamedTuple):
+    """Rows to predict for."""
+
+    X: Any  # of the complete rows
+    offset: np.ndarray
+    complete: np.ndarray
+    labels: pd.Index
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A model matrix with its names and its per-row arguments."""
+
+    X: Any  # without the intercept
+    data: Data  # `offset` includes the log exposure; `y` is None for a batch
+    intercept: bool
+    names: list[str]
+    terms: list[Term]
+    response: str
+    success: Any  # the level that a text response counts as 1
+    table: Table
+    used: np.ndarray  # which rows of the table
+    n_missing: int
+    sources: Mapping[str, Any]  # the per-row arguments, as the caller gave them
+    formula: Formula | None
+    frame: pd.DataFrame | None  # the formula's variables on the rows used
+
+    @property
+    def labels(self) -> pd.Index:
+        return self.table.index[self.used]
+
+    @property
+    def repeats(self) -> np.ndarray:
+        """How many observations each row stands for."""
+        return (
+            np.ones(self.X.shape[0]) if self.data.freq_weights is None else self.data.freq_weights
+        )
+
+    def times(self, X: Any, coef: np.ndarray) -> np.ndarray:
+        """A model matrix, given without its intercept, times a vector or a matrix."""
+        return X @ coef[1:] + coef[0] if self.intercept else X @ coef
+
+    def transposed_times(self, X: Any, values: Any) -> np.ndarray:
+        """`values @ X` with the intercept's column put back, for `(n,)` or `(m, n)` values."""
+        product = values @ X
+        product = product.toarray() if hasattr(product, "toarray") else product
+        total = np.asarray(values.sum(axis=-1))[..., None]
+        return np.concatenate([total, product], axis=-1) if self.intercept else product
+
+    def chunks(self, X: Any, matrix: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+        """`times`, a few rows at a time."""
+        step = max(1, _CHUNK_ENTRIES // max(1, matrix.shape[1]))
+        for start in range(0, max(X.shape[0], 1), step):
+            rows = slice(start, start + step)
+            yield rows, self.times(X[rows], matrix)
+
+    def row_norms(self, X: Any, matrix: np.ndarray) -> np.ndarray:
+        """The norm of each row of `times(X, matrix)`."""
+        return np.concatenate([np.linalg.norm(part, axis=1) for _, part in self.chunks(X, matrix)])
+
+    def row_spread(self) -> np.ndarray:
+        """(q,) The mean absolute value of each column."""
+        n = self.X.shape[0]
+        return self.transposed_times(abs(self.X), np.full(n, 1 / n))
+
+    def regress(self, target: np.ndarray) -> np.ndarray:
+        """(q,) Least-squares coefficients, which are zero for aliased columns."""
+        inputs = prepare(
+            self.X, Data(target), Likelihood.of("gaussian", None), None, self.intercept, None
+        )
+        return fit_inputs(inputs, self.intercept, None).coef
+
+    def with_column(self, values: np.ndarray) -> Any:
+        return np.column_stack([self.X, values])
+
+    def new_rows(self, data: Any, offset: Any, exposure: Any) -> NewRows:
+        if data is None:
+            if offset is not None or exposure is not None:
+                raise ValueError("`offset` and `exposure` belong to new rows: pass `data` too.")
+            total = np.zeros(self.X.shape[0]) if self.data.offset is None else self.data.offset
+            return NewRows(self.X, total, np.ones(len(total), bool), self.labels)
+        if self.formula is None:
+            X, table = _array_table(data, self.names[self.intercept :])
+            complete = ~np.isnan(X).any(axis=1)
+            X, total = X[complete], np.zeros(complete.sum())
+        else:
+            table = Table(data)
+            columns = {name: table.column(name) for name in self.formula.variables}
+            complete = complete_rows(columns.values(), len(table))
+            X, total = np.empty((0, self.X.shape[1])), np.zeros(complete.sum())
+            if complete.any():
+                frame = frame_of(columns, complete)
+                X = self.formula.encode(frame).toarray()
+                if self.formula.offsets:
+                    total = total + self.formula.offset(frame)
+        for name, given in (("offset", offset), ("exposure", exposure)):
+            source = self.sources.get(name)
+            if given is None and source is not None and not isinstance(source, str):
+                raise ValueError(
+                    f"The model was fitted with an array as `{name}`, so predicting needs "
+                    f"`{name}=` too. Pass {name}={int(name == 'exposure')} to leave it out."
+                )
+            if given is not None and source is None and name == "exposure":
+                raise ValueError("The model was fitted without `exposure`. Did you mean `offset=`?")
+            if (given := source if given is None else given) is not None:
+                values = numbers(f"`{name}`", table.per_row(name, given))[complete]
+                if name == "exposure" and (values < 0).any():
+                    raise ValueError("`exposure` must not be negative.")
+                with np.errstate(divide="ignore"):
+                    total = total + (np.log(values) if name == "exposure" else values)
+        return NewRows(X, total, complete, table.index)
+
+
+def _array_table(X: Any, names: list[str] | None) -> tuple[np.ndarray, Table]:
+    """An array of predictors, and a table with its row labels and any columns it has."""
+    if isinstance(X, pd.DataFrame):
+        table = Table(X.rename(columns=str))
+        labelled = names is not None and not isinstance(X.columns, pd.RangeIndex)
+        chosen = names if labelled and names else table.names
+        X = np.array([numbers(f"`{name}`", table.column(name)) for name in chosen]).T
+    else:
+        X = np.asarray(numeric("X", X), float)
+        table = Table(pd.DataFrame(index=pd.RangeIndex(len(X) if X.ndim else 0)))
+    if X.ndim != 2 or (names is not None and X.shape[1] != len(names)):
+        raise ValueError(f"`X` must have shape (n, {len(names) if names else 'p'}), not {X.shape}.")
+    return X, table
+
+
+def _arguments(table: Table, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    return {
+        name: numbers(f"`{name}`", table.per_row(name, value))
+        for name, value in given.items()
+        if value is not None
+    }
+
+
+def _choose(arguments: dict[str, np.ndarray], complete: np.ndarray) -> tuple[np.ndarray, int]:
+    """The rows to use, and how many are lost to missing values. Zero weight is absence."""
+    multipliers = Data(None, **{k: v for k, v in arguments.items() if k != "exposure"}).multipliers
+    present = np.all([np.ones_like(complete), *(x != 0 for x in multipliers.values())], axis=0)
+    complete = np.all([complete, *(~np.isnan(values) for values in arguments.values())], axis=0)
+    if not (present & complete).any():
+        raise ValueError(
+            f"There are no rows to fit: of {len(complete)}, {np.sum(~complete)} have missing "
+            f"values and {np.sum(~present)} have zero weight."
+        )
+    return present & complete, int(np.sum(present & ~complete))
+
+
+def _response(values: Any, name: str, likelihood: Likelihood) -> tuple[np.ndarray, Any]:
+    """The response as numbers, and the level that counts as a success if it was text."""
+    column = plain(pd.Series(values))
+    if column.dtype.kind in "biuf" or not isinstance(likelihood.family, Binomial):
+        return numbers(f"The response `{name}`", column), True if column.dtype == bool else None
+    codes, levels = pd.factorize(column, sort=True)
+    if len(levels) != 2:
+        raise ValueError(
+            f"A binomial response must have two levels, but `{name}` has {len(levels)}: "
+            f"{listing([repr(level) for level in levels])}. To choose the success, write "
+            f"I({name} == {levels[-1]!r})."
+        )
+    return np.where(codes < 0, np.nan, codes), levels[1]
+
+
+def _data(
+    y: Any, arguments: dict[str, Any], likelihood: Likelihood, labels: pd.Index, response: str
+) -> Data:
+    """Fold the exposure into the offset, and check every row under the table's own labels."""
+    exposure = arguments.pop("exposure", None)
+    if exposure is not None:
+        if not isinstance(likelihood.link, Log | CLogLog):
+            raise ValueError(
+                f"`exposure` needs the log or cloglog link, not {likelihood.link.name}."
+            )
+        holds = (exposure > 0) & (exposure < np.inf)
+        enforce("`exposure` must be positive and finite", holds, exposure, labels)
+        arguments["offset"] = np.log(exposure) + arguments.get("offset", 0)
+    data = Data(y, **arguments)
+    for rule in data.rules(likelihood.family):
+        subject = f"The response `{response}`" if rule.argument == "y" else f"`{rule.argument}`"
+        enforce(f"{subject} {rule.text}", rule.holds, getattr(data, rule.argument), labels)
+    return data
+
+
+def from_formula(
+    text: str, data: Any, scope: Mapping[str, Any], likelihood: Likelihood, given: Mapping[str, Any]
+) -> Sample:
+    table = Table(data)
+    formula = Formula(text, table, scope)
+    needed = dict.fromkeys(formula.response_variables + formula.variables)
+    columns = {name: table.column(name) for name in needed}
+    arguments = _arguments(table, given)
+    used, n_missing = _choose(arguments, complete_rows(columns.values(), len(table)))
+    arguments = {name: values[used] for name, values in arguments.items()}
+    frame, labels = frame_of(columns, used), table.index[used]
+
+    y, success, response = None, None, ""
+    if formula.response is not None:
+        response, values = formula.response.expr, formula.evaluate(formula.response, frame)
+        if np.ndim(values) == 2:
+            if np.shape(values)[1] != 2 or "trials" in arguments:
+                raise ValueError("cbind(successes, failures) takes two columns, and no `trials`.")
+            arguments["trials"], values = np.sum(values, axis=1, dtype=float), values[:, 0]
+        y, success = _response(values, response, likelihood)
+    if formula.offsets:
+        arguments["offset"] = formula.offset(frame) + arguments.get("offset", 0)
+    rows = _data(y, arguments, likelihood, labels, response)
+    slots = formula.learn(frame, rows.freq_weights)
+    if invalid := slots.first_invalid():
+        row, column, value = invalid
+        name = formula.names[column + formula.intercept]
+        raise ValueError(f"`{name}` must be finite, but is {value} in row {labels[row]}.")
+    return Sample(
+        X=slots.toarray(),
+        data=rows,
+        intercept=formula.intercept,
+        names=formula.names,
+        terms=formula.terms,
+        response=response,
+        success=success,
+        table=table,
+        used=used,
+        n_missing=n_missing,
+        sources=given,
+        formula=formula,
+        frame=frame[formula.variables],
+    )
+
+
+def from_arrays(
+    X: Any, y: Any, names: Any, intercept: bool, likelihood: Likelihood, given: Mapping[str, Any]
+) -> Sample:
+    X, table = _array_table(X, None)
+    if not table.names and isinstance(y, pd.Series) and len(y) == len(X):
+        table = Table(pd.DataFrame(index=y.index))
+    names = list(map(str, table.names if names is None else names)) or [
+        f"x{j}" for j in range(X.shape[1])
+    ]
+    if len(set(names)) != X.shape[1] or len(names) != X.shape[1]:
+        raise ValueError(
+            f"`names` must give {X.shape[1]} different names, one for each column of X."
+        )
+    column, arguments = table.per_row("y", y), _arguments(table, given)
+    used, n_missing = _choose(arguments, column.notna().to_numpy() & ~np.isnan(X).any(axis=1))
+    response = str(getattr(y, "name", None) or "y")
+    y, success = _response(column[used], response, likelihood)
+    arguments = {name: values[used] for name, values in arguments.items()}
+    return Sample(
+        X=X[used],
+        data=_data(y, arguments, likelihood, table.index[used], response),
+        intercept=intercept,
+        names=["Intercept"] * intercept + names,
+        terms=[Term(name, [j + intercept], frozenset([name])) for j, name in enumerate(names)],
+        response=response,
+        success=success,
+        table=table,
+        used=used,
+        n_missing=n_missing,
+        sources=given,
+        formula=None,
+        frame=None,
+    )

@@ -1,0 +1,215 @@
+"""Tables as people hold them, and predictions for new ones."""
+
+import decimal
+import math
+import pickle
+
+import formulaic
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxglm
+from jaxglm import FitWarning, glm
+
+from simulate import quietly
+
+FORMULA = "y ~ x + I(age**2) + group + flag + C(grade)"
+
+
+@pytest.fixture(scope="module")
+def data():
+    rng = np.random.default_rng(0)
+    n = 120
+    return pd.DataFrame(
+        {
+            "y": rng.integers(0, 2, n),
+            "count": rng.poisson(3, n),
+            "x": rng.normal(size=n).round(3),
+            "age": rng.integers(18, 90, n),
+            "group": rng.choice(["b", "a", "c"], n),
+            "flag": rng.random(n) < 0.5,
+            "grade": rng.integers(1, 4, n),
+            "years": rng.uniform(1, 3, n),
+            "site": rng.integers(0, 12, n),
+        }
+    )
+
+
+def assert_same_model(model, other):
+    pd.testing.assert_frame_equal(model.table(), other.table(), rtol=1e-8)
+
+
+HOLDERS = {
+    "polars": pl.from_pandas,
+    "lazy": lambda d: pl.from_pandas(d).lazy(),
+    "polars enum": lambda d: pl.from_pandas(d).cast({"group": pl.Enum(["a", "b", "z", "c"])}),
+    "polars categorical": lambda d: pl.from_pandas(d).cast({"group": pl.Categorical}),
+    "arrow": pa.Table.from_pandas,
+    "arrow dictionary": lambda d: pa.Table.from_pandas(d.astype({"group": "category"})),
+    "lists": lambda d: d.to_dict("list"),
+    "nullable": lambda d: d.convert_dtypes(),
+    "arrow dtypes": lambda d: d.convert_dtypes(dtype_backend="pyarrow"),
+    "objects": lambda d: d.astype(object),
+    "small integers": lambda d: d.astype({"age": "uint8", "grade": "int8"}),
+    "decimals": lambda d: d.assign(x=[decimal.Decimal(str(v)) for v in d.x]),
+    "unused levels": lambda d: d.assign(group=pd.Categorical(d.group, ["0", "a", "b", "c", "d"])),
+    "repeated index": lambda d: d.set_index(d.site),
+    "two-level index": lambda d: d.set_index([d.site, d.group.rename("g")]),
+    "boolean response": lambda d: d.assign(y=d.y == 1),
+    "text response": lambda d: d.assign(y=np.where(d.y, "yes", "no")),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_any_table_gives_the_same_model(data, holder):
+    clean, held = glm(FORMULA, data, "binomial"), HOLDERS[holder](data)
+    model = glm(FORMULA, held, "binomial")
+    assert_same_model(model, clean)
+    assert_allclose(model.predict(held), clean.fitted)
+
+
+@pytest.mark.parametrize(
+    "holder", ["polars", "arrow", "lists", "arrow dtypes", "objects", "nullable"]
+)
+def test_rows_with_missing_values_go_with_their_weights_and_clusters(data, holder):
+    holes = data.convert_dtypes()
+    for row, column in enumerate(["y", "x", "group", "flag", "grade", "years"]):
+        holes.loc[3 * row, column] = None
+    holes.loc[1, "count"] = None  # not in the model
+    held, kept = HOLDERS[holder](holes), data.drop(index=range(0, 18, 3))
+    model = glm(FORMULA, held, "binomial", weights="years", offset=data.x.to_numpy() ** 2 / 9)
+    clean = glm(FORMULA, kept, "binomial", weights="years", offset=kept.x**2 / 9)
+    assert_same_model(model, clean)
+    for cluster in ("site", data.site.to_numpy(), kept.site):
+        assert_same_model(model.robust(cluster=cluster), clean.robust(cluster="site"))
+    assert "114 (6 rows dropped for missing values)" in model.summary()
+    assert list(model.fitted.index) == list(kept.index)
+    assert list(np.flatnonzero(model.predict(held, offset=0).isna())) == [3, 6, 9, 12]
+
+
+@pytest.mark.parametrize(
+    "right",
+    [
+        "group * C(grade)",
+        "0 + group:x + C(grade, contr.sum)",
+        "bs(x, df=4):group + poly(age, 2)",
+        "C(group, contr.treatment('c')):C(grade, contr.poly) + scale(age)",
+        "cr(age, df=3) + 2:x + I(x > 0) + C(site, contr.helmert) - 1",
+    ],
+)
+def test_columns_are_formulaics_and_new_data_reuse_the_encoding(data, right):
+    X = formulaic.model_matrix(right, data)
+    model = quietly(glm, f"years ~ {right}", data, "gaussian")
+    assert list(model.coef.index) == list(X.columns)
+    assert_allclose(X.to_numpy(float) @ model.coef.fillna(0), model.fitted)
+    some = data.iloc[[7, 7, 2]]
+    assert list(model.predict(some).index) == [7, 7, 2]
+    assert_allclose(model.predict(some), model.fitted[[7, 7, 2]])
+
+
+def test_odd_names_own_functions_and_r_idioms(data):
+    def decades(age):
+        return age / scale
+
+    scale, log = 10, "not the function"  # noqa: F841
+    plain = glm("count ~ x + I(age / 10) + group", data, "poisson", exposure="years")
+    odd = data.rename(columns={"x": "größe (cm)", "count": "n.claims", "group": "the group"})
+    formula = "n.claims ~ `größe (cm)` + decades(age) + C(`the group`) + offset(log(years))"
+    model = glm(formula, odd, "poisson")
+    assert_allclose(model.coef, plain.coef)
+    assert_allclose(model.predict(odd), plain.fitted)
+    assert list(model.margins().index) == ["größe (cm)", "age", "the group[T.b]", "the group[T.c]"]
+    assert_same_model(glm("y ~ .", data[["y", "x"]], "binomial"), glm("y ~ x", data, "binomial"))
+    paired = glm("cbind(count, grade) ~ x", data, "binomial")
+    assert_same_model(paired, glm("count ~ x", data, "binomial", trials=data["count"] + data.grade))
+    model = glm("y ~ I(x * math.pi) + I(flag + flag)", data, "binomial")
+    assert_allclose(model.coef * [1, math.pi, 2], glm("y ~ x + flag", data, "binomial").coef)
+    assert_allclose(pickle.loads(pickle.dumps(model)).predict(data), model.fitted)
+
+
+def test_summary_names_the_success_and_escapes_html(data):
+    marked = data.assign(y=np.where(data.y, "<b>", "&"), group=data.group + "<script>")
+    summary = glm("y ~ group", marked, "binomial").summary()
+    assert "y = <b>" in summary
+    page = summary._repr_html_()
+    assert "group[T.b&lt;script&gt;]" in page
+    assert "<script>" not in page
+    assert "<b>" not in page
+
+
+def test_offsets_are_never_left_out_of_predictions(data):
+    by_name = glm("count ~ x", data, "poisson", exposure="years")
+    by_array = glm("count ~ x", data, "poisson", offset=np.log(data.years))
+    assert_allclose(by_name.predict(data), by_array.fitted)
+    assert_allclose(by_name.predict(data, exposure=1), by_array.predict(data, offset=0))
+    with pytest.raises(ValueError, match="no column 'years'"):
+        by_name.predict(data[["x"]])
+    with pytest.raises(ValueError, match="needs `offset=`"):
+        by_array.predict_conf_int(data)
+
+
+def test_prediction_warns_of_rows_that_an_aliased_fit_cannot_determine(data):
+    with pytest.warns(FitWarning, match="Aliased.*twice"):
+        model = glm("y ~ x + twice", data.assign(twice=2 * data.x), "binomial")
+    assert model.predict({"x": [5], "twice": [10]}).notna().all()
+    with pytest.warns(FitWarning, match="1 of these rows"):
+        model.predict({"x": [5, 5], "twice": [10, 9]})
+
+
+@pytest.mark.parametrize(
+    ("formula", "arguments", "message"),
+    [
+        ("y ~ Age", {}, "no column 'Age'. Did you mean 'age'"),
+        ("y ~ log(yeers)", {}, "no column 'yeers'. Did you mean 'years'"),
+        ("y ~ x", {"weights": "w"}, "no column 'w'"),
+        ("y ~ logg(x)", {}, "calls 'logg'"),
+        ("y ~ log(x)", {}, r"`log\(x\)` must be finite, but is nan in row"),
+        ("y ~ name", {}, "`name` has 120 levels in 120 rows"),
+        ("y ~ C(name)", {}, "nearly one level per row"),
+        ("y ~ price", {}, "`price` holds numbers as text"),
+        ("y ~ day", {}, "`day` holds dates"),
+        ("y ~ x + empty", {}, "no rows to fit: of 120, 120 have missing"),
+        ("group ~ x", {}, "two levels, but `group` has 3"),
+        ("count ~ x", {}, "response `count` must lie between 0 and 1.*row r"),
+        ("group ~ x", {"family": "poisson"}, "response `group` must hold numbers"),
+        ("y ~ x +", {}, "Cannot read the formula"),
+        ("~ x", {}, "needs a response"),
+        ("y + count ~ x", {}, "one response"),
+        ("y ~ x", {"weights": np.ones(5)}, r"shape \(120,\)"),
+        ("y ~ x", {"weights": pd.Series(np.ones(120))}, "labelled differently"),
+        ("y ~ x", {"exposure": "years"}, "needs the log"),
+        ("count ~ x", {"family": "poisson", "exposure": "y"}, "`exposure` must be positive"),
+    ],
+)
+def test_error_names_the_cause(data, formula, arguments, message):
+    names = [f"r{i}" for i in range(120)]
+    data = data.assign(name=names, price=data.x.round(1).astype(str), empty=np.nan).set_axis(names)
+    data["day"] = pd.date_range("2020", periods=120)
+    with pytest.raises(ValueError, match=message):
+        glm(formula, data, **{"family": "binomial"} | arguments)
+
+
+def test_new_data_must_fit_the_encoding(data):
+    model = glm("y ~ x + group", data, "binomial")
+    with pytest.raises(ValueError, match="`group` has levels that the fit has not seen: 'd'"):
+        model.predict({"x": [0, 0], "group": ["a", "d"]})
+    with pytest.raises(ValueError, match="`x` was numeric"):
+        model.predict({"x": ["1"], "group": ["a"]})
+    assert model.predict({"x": [None], "group": ["a"]}).isna().all()
+    assert model.predict_conf_int(data[:0]).shape == (0, 4)
+
+
+def test_from_arrays(data):
+    model = jaxglm.Model.from_arrays(
+        data[["x", "age"]], data["count"], "poisson", exposure=data.years
+    )
+    plain = glm("count ~ x + age", data, "poisson", exposure="years")
+    assert_same_model(model, plain)
+    pd.testing.assert_frame_equal(model.margins(), plain.margins())
+    pd.testing.assert_frame_equal(model.drop1(), plain.drop1())
+    for new in (data[["age", "x"]], data[["x", "age"]].to_numpy()):
+        assert_allclose(model.predict(new, exposure=data.years.to_numpy()), plain.fitted)
