@@ -7,9 +7,11 @@ array([36.])
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jaxglm._bootstrap import bootstrap
 from jaxglm._families import Family, NegativeBinomial, Tweedie
 from jaxglm._fit import fit
 from jaxglm._links import Link
+from jaxglm._replicates import Bootstrap
 from jaxglm._result import Fit
 from jaxglm._scoring import Fisher
 from jaxglm._status import FitWarning, Status
@@ -17,20 +19,24 @@ from jaxglm._status import FitWarning, Status
 if TYPE_CHECKING:
     from jaxglm._model.glm import glm
     from jaxglm._model.model import Model
+    from jaxglm._model.resamples import ModelBootstrap
 
 # These need pandas, which is slow to import, so they are loaded on first use.
-_LAZY = {"glm": "_model.glm", "Model": "_model.model"}
+_LAZY = {"glm": "_model.glm", "Model": "_model.model", "ModelBootstrap": "_model.resamples"}
 
 __all__ = [
+    "Bootstrap",
     "Family",
     "Fisher",
     "Fit",
     "FitWarning",
     "Link",
     "Model",
+    "ModelBootstrap",
     "NegativeBinomial",
     "Status",
     "Tweedie",
+    "bootstrap",
     "fit",
     "glm",
 ]

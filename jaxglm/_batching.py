@@ -1,8 +1,9 @@
 """Walking through a batch in blocks: from a pool of threads, or inside a traced program."""
 
 import os
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,7 +17,7 @@ from jaxglm._precision import host_scope
 T = TypeVar("T")
 
 _CACHED_ENTRIES = 2**16  # rows times fits in one piece of a sweep, for a CPU's cache
-_BLOCK_ENTRIES = 2**22  # the most entries that any array of a block may have
+_BLOCK_ENTRIES = 2**20  # any array of a block has at most twice this many entries
 _MAX_THREADS = 32
 _LANES = 64  # enough fits for a matrix product to run near full speed
 
@@ -51,7 +52,7 @@ def map_blocks(f: Callable[[np.ndarray], T], indices: np.ndarray, lanes: int) ->
     joined: list[Any] = []
     lock = threading.Lock()
 
-    def run(start: int) -> None:
+    def run(start: int) -> int:
         size = min(lanes, len(indices) - start)
         with host_scope():
             block = jax.tree.map(np.asarray, f(np.resize(indices[start : start + size], lanes)))
@@ -61,14 +62,28 @@ def map_blocks(f: Callable[[np.ndarray], T], indices: np.ndarray, lanes: int) ->
                 joined.append(jax.tree.map(lambda x: np.empty(shape + x.shape[1:], x.dtype), block))
         for whole, part in zip(jax.tree.leaves(joined), jax.tree.leaves(block), strict=True):
             whole[start : start + size] = part[:size]
+        return size
 
     starts = range(0, len(indices), lanes)
     if len(starts) == 1:
         run(0)
     else:
-        with ThreadPoolExecutor(min(2 * _cores(), _MAX_THREADS)) as pool:
-            list(pool.map(run, starts))  # an exception, or Ctrl-C, cancels the blocks not begun
+        pool = ThreadPoolExecutor(min(2 * _cores(), _MAX_THREADS))
+        try:
+            with progress(total=len(indices), unit=" fits") as bar:
+                for size in pool.map(run, starts):
+                    bar.update(size)
+        finally:
+            pool.shutdown(cancel_futures=True)  # so that Ctrl-C waits for the running blocks only
     return joined[0]
+
+
+def progress(steps: Iterable[Any] | None = None, **options: Any) -> Any:
+    """A progress bar that appears only in a terminal or a notebook, and only after two seconds."""
+    from tqdm import tqdm  # noqa: PLC0415
+
+    silent = False if "ipykernel" in sys.modules else None
+    return tqdm(steps, delay=2, leave=False, disable=silent, **options)
 
 
 def _cores() -> int:

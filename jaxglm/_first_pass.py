@@ -23,6 +23,7 @@ _MAX_TURNS = 12
 
 
 def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
+    problem = problem.drawn(basis.scale.dtype)
     likelihood = problem.likelihood
     aliased = basis.aliased if problem.omit is None else basis.aliased | problem.omit
     rows, nobs, valid = problem.data.fold(likelihood.family, basis.usable)
@@ -30,15 +31,15 @@ def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
     unit = unit_of(likelihood, rows)
     design, rows = basis.design.vectorized(rows)
     objective = Objective(design, likelihood.at_theta(theta), rows, aliased, unit, basis.radius)
-    tol = settings.tol(nobs)
-    schedule = Schedule(tol, settings.solver.max_iter, _MAX_SWEEPS)
+    tol = problem.tol(nobs)
+    schedule = Schedule(tol, problem.solver.max_iter, _MAX_SWEEPS)
     state = Iterate.at(jnp.where(aliased, 0, _start(basis, objective, problem, settings)))
     if settings.warm_up:
         # On a convex loss the check at the end proves the optimum, however the steps were judged.
         objective = objective._replace(by_slope=likelihood.is_convex)
         # From about 16 columns, a new curvature costs more than the sweeps it would save.
         schedule = schedule._replace(period=1 if basis.design.width < 16 else 3, stale=1e-3)
-        guess = _with_curvature(objective, state) if settings.basis == "orthonormal" else state
+        guess = _with_curvature(basis, objective, state, problem, settings)
         state = _warm_up(objective, guess, valid, schedule)
 
     if theta is None:
@@ -81,6 +82,7 @@ def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
         status=jnp.where(valid, status, Status.INVALID_INPUT),
         aliased=aliased,
         diverged=jnp.zeros_like(aliased),
+        confounded=jnp.zeros_like(aliased),
     )
 
 
@@ -98,8 +100,16 @@ def _start(basis: Basis, objective: Objective, problem: Problem, settings: Setti
     return objective.design.rmatvec(target) / basis.size
 
 
-def _with_curvature(objective: Objective, state: Iterate) -> Iterate:
-    """At a constant mean, the curvature in an orthonormal basis is a multiple of the identity."""
+def _with_curvature(
+    basis: Basis, objective: Objective, state: Iterate, problem: Problem, settings: Settings
+) -> Iterate:
+    """A guess at the curvature, which saves computing the first one."""
+    if problem.root is not None:
+        root = dot(basis.inverse, problem.root * basis.scale[:, None])
+        return state._replace(root=root, drift=jnp.ones_like(state.size))
+    if settings.basis != "orthonormal":
+        return state
+    # At a constant mean, it is a multiple of the identity in an orthonormal basis.
     likelihood, rows = objective.likelihood, objective.rows
     curvature = likelihood.information(likelihood.link(typical_mean(likelihood, rows)))
     root = jnp.diag(jnp.where(objective.pinned, 0, lax.rsqrt(curvature * rows.weights.sum())))

@@ -9,11 +9,12 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxglm._data import Data
-from jaxglm._engine import solve_on_host, solve_traced
+from jaxglm._engine import solve
 from jaxglm._families import Family
-from jaxglm._inputs import Inputs, check_values, prepare
+from jaxglm._inputs import check_values, prepare
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import Link
+from jaxglm._problem import Job
 from jaxglm._result import Fit
 from jaxglm._scoring import Fisher
 from jaxglm._status import FitWarning, Status
@@ -68,28 +69,23 @@ def fit(
     array([-3.401,  1.424])
     """
     data = Data(y, weights, freq_weights, offset, trials)
-    inputs = prepare(X, data, Likelihood.of(family, link), start, bool(intercept), dtype)
-    result = fit_inputs(inputs, bool(intercept), solver)
+    likelihood = Likelihood.of(family, link)
+    job, to_jax = prepare(X, data, likelihood, intercept, solver=solver, start=start, dtype=dtype)
+    result = run(job)
     if not is_traced(result) and (trouble := describe(result)):
         warnings.warn("\n".join(trouble), FitWarning, stacklevel=2)
-    return result
+    return jax.device_put(result) if to_jax and job.on_host else result
 
 
-def fit_inputs(inputs: Inputs, intercept: bool, solver: Fisher | None) -> Fit:
-    """`fit`, from prepared inputs and with no warning."""
-    X, problem, count = inputs.X, inputs.problem, inputs.n_fits
-    solver = Fisher() if solver is None else solver
-    if not isinstance(solver, Fisher):
-        raise TypeError(f"`solver` must be a jaxglm.Fisher, not {solver!r}.")
-    estimate = (solve_on_host if inputs.on_host else solve_traced)(
-        X, problem, count, intercept, solver
-    )
-    concrete = not inputs.on_host and not is_traced(estimate)
+def run(job: Job) -> Fit:
+    """`fit`, from a prepared job and with no warning."""
+    estimate, problem = solve(job), job.problem
+    concrete = not job.on_host and not is_traced(estimate)
     if concrete and (estimate.status == Status.INVALID_INPUT).any():
         # Arrays on a device are copied back only now that something is known to be wrong.
-        check_values(np.asarray(X), jax.tree.map(np.asarray, problem), count)
+        check_values(jax.tree.map(np.asarray, job))
 
-    xp = np if inputs.on_host else jnp
+    xp = np if job.on_host else jnp
     likelihood, df_resid = problem.likelihood, estimate.df_resid
     theta = (
         estimate.theta if likelihood.estimates_theta else getattr(likelihood.family, "theta", None)
@@ -110,11 +106,9 @@ def fit_inputs(inputs: Inputs, intercept: bool, solver: Fisher | None) -> Fit:
         diverged=estimate.diverged,
         df_test=df_resid if likelihood.family.has_dispersion else df_test,
         link=jax.tree.map(lambda x: xp.full_like(df_resid, x), likelihood.link),
-        intercept=intercept,
+        intercept=job.intercept,
         has_offset=problem.data.offset is not None,
     )
-    if inputs.returns_jax:
-        return jax.device_put(result) if inputs.on_host else result
-    if count is not None:
+    if not job.on_host or job.n_fits is not None:
         return result
     return jax.tree.map(lambda x: x[()], result)._replace(status=Status(int(result.status)))

@@ -1,7 +1,7 @@
 """Turning a caller's arguments into a problem, or into an error that names what is wrong."""
 
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,17 +11,10 @@ from jax.typing import DTypeLike
 from jaxglm._data import Data
 from jaxglm._families import Binomial
 from jaxglm._likelihood import Likelihood
-from jaxglm._problem import Problem
+from jaxglm._problem import Job, Problem
+from jaxglm._scoring import Fisher
 from jaxglm._status import FitWarning
 from jaxglm._tree import is_traced
-
-
-class Inputs(NamedTuple):
-    X: Any
-    problem: Problem
-    n_fits: int | None  # None for a single fit
-    on_host: bool  # whether the arrays are NumPy's
-    returns_jax: bool
 
 
 def numeric(name: str, values: Any) -> Any:
@@ -43,8 +36,16 @@ def numeric(name: str, values: Any) -> Any:
 
 
 def prepare(
-    X: Any, data: Data, likelihood: Likelihood, start: Any, intercept: bool, dtype: DTypeLike | None
-) -> Inputs:
+    X: Any,
+    data: Data,
+    likelihood: Likelihood,
+    intercept: bool,
+    *,
+    solver: Any = None,
+    start: Any = None,
+    dtype: DTypeLike | None = None,
+) -> tuple[Job, bool]:
+    """The job, and whether its results are to be JAX arrays even if it runs on the host."""
     X = numeric("X", X)
     if X.ndim != 2:
         hint = " For a single predictor, pass X[:, None]." if X.ndim == 1 else ""
@@ -70,18 +71,18 @@ def prepare(
     likelihood = jax.tree.map(
         lambda x: numeric("family", x), likelihood, is_leaf=lambda x: isinstance(x, list | tuple)
     )
-    problem = Problem(data, likelihood, start)
-    count = _count(problem)
+    if not isinstance(solver, Fisher | None):
+        raise TypeError(f"`solver` must be a jaxglm.Fisher, not {solver!r}.")
+    problem = Problem(data, likelihood, solver or Fisher(), start)
+    job = Job(X, problem, _count(problem), bool(intercept))
 
     dtype, returns_jax = _dtype(X, problem, dtype)
-    on_host = not returns_jax or all(map(_in_host_memory, jax.tree.leaves((X, problem))))
-    if on_host:
-        X, problem = jax.tree.map(np.asarray, (X, problem))
-        check_values(X, problem, count)
-        # A view: JAX remembers the dtype with which it has traced an array object.
-        return Inputs(np.asarray(X, dtype).view(), problem, count, True, returns_jax)
-    X, problem = jax.tree.map(lambda x: jnp.asarray(x, dtype), (X, problem))
-    return Inputs(X, problem, count, False, True)
+    if returns_jax and not all(map(_in_host_memory, jax.tree.leaves(job))):
+        return job.in_jax(dtype), True
+    job = jax.tree.map(np.asarray, job)
+    check_values(job)
+    # A view: JAX remembers the dtype with which it has traced an array object.
+    return job._replace(X=np.asarray(X, dtype).view()), returns_jax
 
 
 def per_row(name: str, values: Any, n: int) -> Any:
@@ -125,15 +126,22 @@ def _dtype(X: Any, problem: Problem, requested: DTypeLike | None) -> tuple[np.dt
     if not (is_traced((X, problem)) or any(isinstance(x, jax.Array) for x in floating)):
         return np.dtype(requested or np.float64), False
     wide = not floating or any(x.dtype.itemsize >= 8 for x in floating)
-    dtype = jax.dtypes.canonicalize_dtype(requested or (np.float64 if wide else np.float32))
-    if dtype == np.float32 and (requested or X.dtype) == np.float64:
+    return working_dtype(
+        requested or (np.float64 if wide else np.float32), None if requested else X
+    ), True
+
+
+def working_dtype(wanted: DTypeLike, X: Any) -> np.dtype:
+    """What JAX's settings leave of a dtype."""
+    dtype = jax.dtypes.canonicalize_dtype(wanted)
+    if dtype != wanted and (X is None or X.dtype == np.float64):
         warnings.warn(
             "Fitting in float32, which narrows the float64 `X`, because another argument is a JAX "
             "array and jax_enable_x64 is off. Pass only NumPy arrays, turn on x64, or convert X.",
             FitWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
-    return dtype, True
+    return dtype
 
 
 def _in_host_memory(x: Any) -> bool:
@@ -142,8 +150,9 @@ def _in_host_memory(x: Any) -> bool:
     return not is_traced(x) and [device.platform for device in x.devices()] == ["cpu"]
 
 
-def check_values(X: np.ndarray, problem: Problem, count: int | None) -> None:
+def check_values(job: Job) -> None:
     """Raise for invalid data in a single fit, or in what the fits of a batch share."""
+    X, problem = job.X, job.problem
     data, present = problem.data, problem.data.present_in_any()
     if problem.start is not None and not np.isfinite(problem.start).all():
         raise ValueError("`start` must be finite, not NaN or infinite.")
@@ -159,7 +168,7 @@ def check_values(X: np.ndarray, problem: Problem, count: int | None) -> None:
                 f"`X` must be finite, not NaN or infinite, but row {row}, column {column} is "
                 f"{X[row, column]}. Drop the row, or give it zero weight."
             )
-    if count is not None:
+    if job.n_fits is not None:
         shared = Data(*(x if x is not None and x.ndim == 1 else None for x in data))
         # Counts cannot be judged without their trials.
         data = shared._replace(y=None) if shared.trials is not data.trials else shared

@@ -167,3 +167,13 @@ def orthogonalize(design: Dense, weights: Array, skip: Array, norms: Array | Non
 
     first = gram(None)
     return refine(first, gram, skip, jnp.sqrt(jnp.diagonal(first)) if norms is None else norms)
+
+
+def null_space(factor: Factor, design: Dense, weights: Array, ignored: Array) -> Array:
+    """(q, q) Directions that move no row that has weight, with rounding residue set to zero."""
+    null = jnp.where(factor.kept | ignored, 0, factor.U)
+    norms = jnp.sqrt(design.squared().rmatvec(weights))
+    # An entry is real if the other columns cannot make up for leaving its column out.
+    inflation = (factor.root**2).sum(axis=1, keepdims=True)
+    real = null**2 > alias_floor(null, norms) * inflation
+    return jnp.where(real, null, 0)

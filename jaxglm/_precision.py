@@ -2,10 +2,11 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.special
 import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -32,6 +33,15 @@ def tolerances(dtype: DTypeLike) -> Tolerances:
 def dot(a: Array, b: Array) -> Array:
     """A matrix product at full precision, which GPUs and TPUs do not give float32 by default."""
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def libraries(like: Any) -> tuple[Any, Any]:
+    """The array module and the special functions that suit an array: JAX's, or NumPy's."""
+    if isinstance(like, jax.Array):
+        return jnp, jax.scipy.special
+    import scipy.special  # noqa: PLC0415  (slow to import, and many programs never need it)
+
+    return np, scipy.special
 
 
 @contextlib.contextmanager

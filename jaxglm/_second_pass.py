@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxglm._barrier import Barrier
 from jaxglm._basis import Scaled
-from jaxglm._linalg import Factor, orthogonalize, solve
+from jaxglm._linalg import Factor, null_space, orthogonalize, solve
 from jaxglm._objective import Objective, unit_of
 from jaxglm._precision import dot
 from jaxglm._problem import Estimate, Problem, Settings, report
@@ -39,10 +39,13 @@ class _Round(NamedTuple):
 
 
 def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Settings) -> Estimate:
+    problem = problem.drawn(matrix.scale.dtype)
     design, likelihood = matrix.design, problem.likelihood
     rows, nobs, _ = problem.data.fold(likelihood.family, matrix.usable)
     omit = jnp.zeros_like(first.aliased) if problem.omit is None else problem.omit
-    rank = orthogonalize(design, rows.present.astype(nobs.dtype), omit)
+    present = rows.present.astype(nobs.dtype)
+    rank = orthogonalize(design, present, omit)
+    lost = null_space(rank, design, present, first.aliased)
     typical = typical_mean(likelihood, rows)
     search = Search.from_poisson(nobs) if likelihood.estimates_theta else None
     cox_reid = uses_cox_reid(likelihood, nobs - rank.kept.sum())
@@ -50,7 +53,7 @@ def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Set
     barrier = Barrier.first(typical, guess) if likelihood.has_edges else None
     unit = unit_of(likelihood, rows)
     whole = Objective(design, likelihood, rows, ~rank.kept, unit, careful=True)
-    schedule = Schedule(settings.tol(nobs), settings.solver.max_iter, _SWEEPS_PER_ROUND)
+    schedule = Schedule(problem.tol(nobs), problem.solver.max_iter, _SWEEPS_PER_ROUND)
 
     def objective_at(search: Search | None, barrier: Barrier | None) -> Objective:
         theta = None if search is None else search.theta
@@ -139,6 +142,7 @@ def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Set
         status=jnp.where(done, status, Status.NOT_CONVERGED),
         aliased=~rank.kept,
         diverged=separation.diverged & separated,
+        confounded=(lost != 0).any(axis=1),
     )
 
 

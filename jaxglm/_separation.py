@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxglm._lanes import any_lane
-from jaxglm._linalg import Factor, alias_floor, orthogonalize
+from jaxglm._linalg import null_space, orthogonalize
 from jaxglm._objective import Objective
 from jaxglm._precision import dot, tolerances
 from jaxglm._tree import select
@@ -54,7 +54,7 @@ def extend(
         tries, suspects, found = carry
         rest = jnp.where(live & ~suspects, 1, 0).astype(coef.dtype)
         factor = orthogonalize(design, rest, whole.pinned)
-        null = _null_space(factor, whole, rest)
+        null = null_space(factor, design, rest, whole.pinned)
 
         def outwards(guess: Array) -> tuple[Array, Array]:
             direction = dot(null, guess)
@@ -78,16 +78,6 @@ def extend(
         return any_lane(carry[1].any()) & (carry[0] < _MAX_TRIES)
 
     return lax.while_loop(unsettled, attempt, (jnp.array(0), suspects & active, known))[2]
-
-
-def _null_space(factor: Factor, whole: Objective, rest: Array) -> Array:
-    """(q, q) Directions that move none of the rows `rest`, with rounding residue set to zero."""
-    null = jnp.where(factor.kept | whole.pinned, 0, factor.U)
-    norms = jnp.sqrt(whole.design.squared().rmatvec(rest))
-    # An entry is real if the other columns cannot make up for leaving its column out.
-    inflation = (factor.root**2).sum(axis=1, keepdims=True)
-    real = null**2 > alias_floor(null, norms) * inflation
-    return jnp.where(real, null, 0)
 
 
 def near_limit(separation: Separation, whole: Objective, coef: Array) -> Array:

@@ -42,6 +42,11 @@ def listing(labels: Sequence[Any]) -> str:
     return ", ".join(map(str, labels[:_LISTED])) + more
 
 
+def coefficient_names(fit: Fit) -> list[str]:
+    p = fit.coef.shape[-1] - fit.intercept
+    return ["the intercept"] * fit.intercept + [f"column {j} of X" for j in range(p)]
+
+
 def describe(
     fit: Fit, names: Sequence[str] | None = None, responses: Sequence[Any] | None = None
 ) -> list[str]:
@@ -50,9 +55,7 @@ def describe(
     if not (status.any() or aliased.any()):
         return []
     q = aliased.shape[-1]
-    if names is None:
-        names = ["the intercept"] * fit.intercept
-        names += [f"column {j} of X" for j in range(q - fit.intercept)]
+    names = names or coefficient_names(fit)
 
     def columns(mask: np.ndarray) -> str:
         return listing([names[j] for j in np.flatnonzero(mask.reshape(-1, q).any(axis=0))])

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import jax.scipy.special
 import numpy as np
+
+from jaxglm._precision import libraries
 
 _SERIES_TERMS = 50
 _FRACTION_TERMS = 20
@@ -14,25 +14,20 @@ _FRACTION_TERMS = 20
 
 def log_pvalue(statistic: Any, df: Any) -> Any:
     """The log of the two-sided p-value: normal if `df` is None or infinite, else Student's t."""
-    if isinstance(statistic, jax.Array):
-        return _compiled(statistic, df)
-    import scipy.special  # noqa: PLC0415  (slow to import, and many programs never need it)
-
     with np.errstate(all="ignore"):
-        return _log_pvalue(statistic, df, np, scipy.special)
+        return (_compiled if isinstance(statistic, jax.Array) else _log_pvalue)(statistic, df)
 
 
-@jax.jit
-def _compiled(statistic: Any, df: Any) -> Any:
-    return _log_pvalue(statistic, df, jnp, jax.scipy.special)
-
-
-def _log_pvalue(statistic: Any, df: Any, xp: Any, special: Any) -> Any:
+def _log_pvalue(statistic: Any, df: Any) -> Any:
+    xp, special = libraries(statistic)
     normal = special.log_ndtr(-abs(statistic)) + math.log(2)
     if df is None:
         return normal
     student = _log_student(abs(statistic), xp.where(xp.isinf(df), 1, df), xp, special)
     return xp.where(xp.isinf(df), normal, student)
+
+
+_compiled = jax.jit(_log_pvalue)
 
 
 def _log_student(t: Any, df: Any, xp: Any, special: Any) -> Any:

@@ -7,8 +7,9 @@ import pandas as pd
 from scipy import special
 
 from jaxglm._families import Binomial
+from jaxglm._fit import run
 from jaxglm._likelihood import Likelihood
-from jaxglm._model.state import State, fit_sample, settled_deviance
+from jaxglm._model.state import State, job_of, settled_deviance
 from jaxglm._model.wald import tail_probability
 
 _POSITIVE = ("log", "identity", "sqrt")
@@ -91,7 +92,7 @@ def compare_links(state: State, links: list[object] | None) -> pd.DataFrame:
         )
         if (name := likelihood.link.name + parameters) in rows:
             continue
-        fit = fit_sample(state.sample, likelihood, state.options)
+        fit = run(job_of(state.sample, likelihood, **state.options))
         other = dataclasses.replace(state, likelihood=likelihood, fit=fit)
         change = np.abs(other.rows.mean - state.rows.mean)
         rows[name] = {

@@ -1,24 +1,28 @@
 """`Model`: a fitted GLM with names, tests and diagnostics."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from jaxglm._bootstrap import resample
 from jaxglm._families import Family
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import Link
 from jaxglm._model import checks, deviance_tests, plots, prediction, wald
 from jaxglm._model.margins import effects
 from jaxglm._model.profile import profile_limits
+from jaxglm._model.resamples import ModelBootstrap
 from jaxglm._model.residuals import residuals
 from jaxglm._model.sample import NewRows, from_arrays
-from jaxglm._model.state import State
+from jaxglm._model.state import State, job_of
 from jaxglm._model.summary import Summary, summarize
+from jaxglm._replicates import describe_resamples
 from jaxglm._result import Fit
-from jaxglm._status import Status
+from jaxglm._status import FitWarning, Status
 from jaxglm._wald import log_pvalue
 
 
@@ -369,6 +373,32 @@ class Model:
         {'width': 0.0, 'C(color)': 0.072}
         """
         return deviance_tests.single_deletions(self._by_likelihood("drop1()"))
+
+    def bootstrap(
+        self,
+        key: Any,
+        n_resamples: int = 2000,
+        kind: str | None = None,
+        cluster: Any = None,
+        strata: Any = None,
+    ) -> ModelBootstrap:
+        """Refit to resamples of the rows, as `jaxglm.bootstrap` does, and label the results.
+
+        `cluster` and `strata` are column names or `(n,)` labels.
+
+        >>> crab_model.bootstrap(key=0).table(exponentiate=True).loc["width", "lower"].round(1)
+        np.float64(1.4)
+        """
+        state = self._state
+        groups = (
+            None if given is None else wald.cluster_codes(state, name, given)
+            for name, given in (("cluster", cluster), ("strata", strata))
+        )
+        job = job_of(state.sample, state.likelihood, **state.options)
+        result = resample(job, state.fit, key, n_resamples, kind, *groups)
+        if trouble := describe_resamples(result, state.sample.names):
+            warnings.warn("\n".join(trouble), FitWarning, stacklevel=2)
+        return ModelBootstrap(state, result)
 
     def margins(self, level: float = 0.95) -> pd.DataFrame:
         """Average marginal effects on the mean, with delta-method errors; columns as in `table`.

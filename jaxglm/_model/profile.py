@@ -3,7 +3,8 @@
 import numpy as np
 from scipy import special
 
-from jaxglm._model.state import State, checked_level, settled_deviance
+from jaxglm._intervals import checked_level
+from jaxglm._model.state import State, settled_deviance
 from jaxglm._status import Status
 
 _MAX_ROUNDS = 60

@@ -9,7 +9,7 @@ import pandas as pd
 
 from jaxglm._data import Data
 from jaxglm._families import Binomial
-from jaxglm._fit import fit_inputs
+from jaxglm._fit import run
 from jaxglm._inputs import enforce, numeric, prepare
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import CLogLog, Log
@@ -87,10 +87,8 @@ class Sample:
 
     def regress(self, target: np.ndarray) -> np.ndarray:
         """(q,) Least-squares coefficients, which are zero for aliased columns."""
-        inputs = prepare(
-            self.X, Data(target), Likelihood.of("gaussian", None), None, self.intercept, None
-        )
-        return fit_inputs(inputs, self.intercept, None).coef
+        job, _ = prepare(self.X, Data(target), Likelihood.of("gaussian", None), self.intercept)
+        return run(job).coef
 
     def with_column(self, values: np.ndarray) -> Any:
         return np.column_stack([self.X, values])

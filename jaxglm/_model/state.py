@@ -14,10 +14,12 @@ from jaxglm._calculus import with_curvature
 from jaxglm._data import Data
 from jaxglm._elementwise import on_host
 from jaxglm._families import Binomial, Gaussian
-from jaxglm._fit import fit_inputs
+from jaxglm._fit import run
 from jaxglm._inputs import prepare
+from jaxglm._intervals import checked_level
 from jaxglm._likelihood import Likelihood
 from jaxglm._model.sample import Sample
+from jaxglm._problem import Job
 from jaxglm._result import Fit
 from jaxglm._status import FitWarning, Status
 from jaxglm._theta import theta_loss
@@ -62,19 +64,15 @@ def _theta_information(y: Array, mu: Array, theta: Array) -> Array:
     return with_curvature(lambda theta: theta_loss(y, mu, theta), theta)[2]
 
 
-def fit_sample(
-    sample: Sample, likelihood: Likelihood, options: dict[str, Any], **changes: Any
-) -> Fit:
-    """Fit a sample, with no warning. `changes` replace its X, its data, or the options."""
-    given = {"X": sample.X, "data": sample.data, "start": None, "omit": None} | options | changes
-    inputs = prepare(
-        given["X"], given["data"], likelihood, given["start"], sample.intercept, given["dtype"]
+def job_of(sample: Sample, likelihood: Likelihood, **options: Any) -> Job:
+    """`options` are those of `fit`, or an `X` or `data` in place of the sample's, or `omit`."""
+    X, data, omit = (
+        options.pop("X", sample.X),
+        options.pop("data", sample.data),
+        options.pop("omit", None),
     )
-    problem = inputs.problem._replace(omit=given["omit"])
-    n_fits = inputs.n_fits if given["omit"] is None else len(given["omit"])
-    return fit_inputs(
-        inputs._replace(problem=problem, n_fits=n_fits), sample.intercept, given["solver"]
-    )
+    job, _ = prepare(X, data, likelihood, sample.intercept, **options)
+    return job if omit is None else job.changed(omit=omit)._replace(n_fits=len(omit))
 
 
 @dataclass(frozen=True)
@@ -89,7 +87,7 @@ class State:
     @staticmethod
     def of(sample: Sample, likelihood: Likelihood, options: dict[str, Any], start: Any) -> "State":
         state = State(
-            sample, likelihood, options, fit_sample(sample, likelihood, options, start=start)
+            sample, likelihood, options, run(job_of(sample, likelihood, **options, start=start))
         )
         if state.trouble:
             warnings.warn("\n".join(state.trouble), FitWarning, stacklevel=3)
@@ -105,7 +103,7 @@ class State:
 
     def refit(self, **changes: Any) -> Fit:
         """Another fit to these rows, with theta held at its estimate."""
-        return fit_sample(self.sample, self.fitted_likelihood, self.options, **changes)
+        return run(job_of(self.sample, self.fitted_likelihood, **self.options | changes))
 
     @property
     def df_test(self) -> float:
@@ -209,9 +207,3 @@ class State:
 def settled_deviance(fit: Fit) -> np.ndarray:
     """The deviance where it is at its lowest, as under separation too; otherwise NaN."""
     return np.where(np.asarray(fit.status) <= Status.SEPARATED, fit.deviance, np.nan)
-
-
-def checked_level(level: float) -> float:
-    if not 0 < level < 1:
-        raise ValueError(f"`level` must be between 0 and 1, such as 0.95, not {level}.")
-    return level

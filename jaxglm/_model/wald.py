@@ -74,7 +74,7 @@ def cluster_codes(state: State, argument: str, given: Any) -> np.ndarray:
         labels = pd.Series(given.loc[sample.labels] if isinstance(given, pd.Series) else given)
     else:
         labels = sample.table.per_row(argument, given)[sample.used]
-    codes = pd.factorize(labels)[0]
+    codes = pd.factorize(labels, sort=True)[0]
     if (codes < 0).any():
         raise ValueError(
             f"`{argument}` is missing in {np.sum(codes < 0)} rows that the fit used, first in row "

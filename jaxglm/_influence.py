@@ -1,0 +1,54 @@
+"""The acceleration of BCa intervals, from influence values rather than n refits."""
+
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxglm._basis import scaled
+from jaxglm._batching import blocking
+from jaxglm._objective import Objective
+from jaxglm._precision import dot, standard_promotion
+from jaxglm._problem import Job
+from jaxglm._resampling import as_trials
+
+
+@jax.jit
+@standard_promotion()
+def acceleration(job: Job, aliased: Array, gradients: Array) -> Array:
+    """(m,) A sixth of the skewness of the influence values of m functions of the coefficients.
+
+    `gradients` is `(m, q)`, and the problem's `start` is the estimate.
+    """
+    X, problem = job.X, job.in_jax(job.X.dtype).problem
+    resampler = problem.resampler
+    assert resampler is not None
+    likelihood, units = problem.likelihood.at_theta(resampler.theta), resampler.units
+    matrix = scaled(X, problem.data.present, job.intercept, blocking(*job.shape, 1).chunk)
+    rows, _, _ = problem.data.fold(likelihood.family, matrix.usable)
+    objective = Objective(matrix.design, likelihood, rows, aliased, rows.y[0], careful=True)
+    coef = problem.start * matrix.scale
+    root, eta = objective.root(coef, jnp.array(False)), objective.predictor(coef)
+
+    # Each row holds copies of one kind of individual, or of two if trials are resampled.
+    copies = problem.data.freq_weights
+    copies = jnp.where(rows.present, 1 if copies is None else copies, 0).astype(X.dtype)
+    outcomes, counts = rows.y[None], copies[None]
+    if resampler.kind == "trials":
+        trials, y, _ = as_trials(problem.data)
+        outcomes, counts = jnp.stack([0 * y, 0 * y + 1]), copies * trials * jnp.stack([1 - y, y])
+    slopes = likelihood.expansion(outcomes, jnp.broadcast_to(eta, outcomes.shape))[1]
+    scores = jnp.where(counts > 0, -slopes * rows.weights / counts.sum(axis=0), 0)
+
+    def one(gradient: Array) -> Array:
+        values = scores * matrix.design.matvec(dot(root, dot(gradient / matrix.scale, root)))
+        if units.clustered:
+            values, sizes = units.totals((counts * values)[0])[None], (units.size > 0)[None] * 1.0
+        else:
+            values, sizes = jax.vmap(units.totals)(values), jax.vmap(units.totals)(counts)
+        total, size = (units.stratum_totals(x.sum(axis=0)) for x in (sizes * values, sizes))
+        values = jnp.where(sizes > 0, values - total / size, 0)
+        values /= jnp.abs(values).max()
+        return jnp.nan_to_num((sizes * values**3).sum() / (sizes * values**2).sum() ** 1.5 / 6)
+
+    return lax.map(one, gradients.astype(X.dtype))
