@@ -32,7 +32,10 @@ def ours(job):
     def call():
         model = jaxglm.glm(FORMULA, data, job.family)
         str(model.summary())
-        return {"coef": model.coef[["a", "b"]].to_numpy()[None], "se": model.se[["a", "b"]].to_numpy()[None]}
+        return {
+            "coef": model.coef[["a", "b"]].to_numpy()[None],
+            "se": model.se[["a", "b"]].to_numpy()[None],
+        }
 
     return call
 
@@ -45,7 +48,10 @@ def statsmodels(job):
     def call():
         result = sm.GLM.from_formula(FORMULA.replace("log", "np.log"), data, family=family).fit()
         str(result.summary())
-        return {"coef": result.params[["a", "b"]].to_numpy()[None], "se": result.bse[["a", "b"]].to_numpy()[None]}
+        return {
+            "coef": result.params[["a", "b"]].to_numpy()[None],
+            "se": result.bse[["a", "b"]].to_numpy()[None],
+        }
 
     return call
 

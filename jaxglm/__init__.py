@@ -8,9 +8,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxglm._bootstrap import bootstrap
+from jaxglm._descent import Descent
 from jaxglm._families import Family, NegativeBinomial, Tweedie
 from jaxglm._fit import fit
 from jaxglm._links import Link
+from jaxglm._nll import nll
+from jaxglm._penalties import ElasticNet
 from jaxglm._replicates import Bootstrap
 from jaxglm._result import Fit
 from jaxglm._scoring import Fisher
@@ -26,6 +29,8 @@ _LAZY = {"glm": "_model.glm", "Model": "_model.model", "ModelBootstrap": "_model
 
 __all__ = [
     "Bootstrap",
+    "Descent",
+    "ElasticNet",
     "Family",
     "Fisher",
     "Fit",
@@ -39,6 +44,7 @@ __all__ = [
     "bootstrap",
     "fit",
     "glm",
+    "nll",
 ]
 
 

@@ -20,18 +20,33 @@ class Scaled(NamedTuple):
 
 
 class Basis(NamedTuple):
-    """Well-conditioned columns Z = (X / scale) T, which all the fits of a batch share."""
+    """Well-conditioned columns Z = (X / scale - centre) T, which all the fits of a batch share."""
 
     design: Dense
-    transform: Array  # (q, q) T
-    inverse: Array  # (q, q) from coefficients of X / scale to those of Z
     scale: Array  # (q,)
+    centre: Array  # (q,)
+    transform: Array | None  # (q, q) T; None for the identity
+    inverse: Array | None  # (q, q)
     aliased: Array  # (q,) columns left out, which are zero in Z
     grain: Array  # (q,) the size of the terms each column of Z was summed from
     mean_squares: Array  # (q,) of the columns of Z
     radius: Array  # the largest norm of a row of Z
     usable: Array  # (n,)
     size: Array  # the number of rows kept
+
+    def to_scaled(self, coef: Array) -> Array:
+        """From coefficients of Z to those of X / scale, for a vector or the columns of a matrix."""
+        coef = coef if self.transform is None else dot(self.transform, coef)
+        return _add_to_first(coef, -dot(self.centre, coef))
+
+    def from_scaled(self, coef: Array) -> Array:
+        coef = _add_to_first(coef, dot(self.centre, coef))
+        return coef if self.inverse is None else dot(self.inverse, coef)
+
+
+def _add_to_first(coef: Array, amount: Array) -> Array:
+    first = jnp.arange(len(coef)).reshape(-1, *[1] * amount.ndim) == 0
+    return jnp.where(first, coef + amount, coef)
 
 
 def scaled(X: Array, present: Array, intercept: bool, chunk: int) -> Scaled:
@@ -50,28 +65,25 @@ def shared_basis(matrix: Scaled, intercept: bool, kind: str) -> Basis:
     columns, present = matrix.design.columns, matrix.present.astype(matrix.scale.dtype)
     size = jnp.maximum(present.sum(), 1)
     norms = jnp.sqrt((columns**2).sum(axis=1))
-    identity = jnp.eye(len(columns), dtype=columns.dtype)
-    centre = (columns.sum(axis=1) / size * (1 - identity[0])) * (intercept and kind != "plain")
-    design = matrix.design._replace(columns=columns - centre[:, None] * present)
-    shift = identity[:, :1] * centre
-    transform, inverse, aliased = identity - shift, identity + shift, norms == 0
-    grain = norms
+    movable = (jnp.arange(len(columns)) > 0) & (intercept and kind != "plain")
+    centre = jnp.where(movable, columns.sum(axis=1) / size, 0)
+    design = centred = matrix.design._replace(columns=columns - centre[:, None] * present)
+    transform, inverse, aliased, grain = None, None, norms == 0, norms
     if kind == "orthonormal":
-        factor = orthogonalize(design, present, aliased, norms)
-        root = factor.root * jnp.sqrt(size)
-        design, transform, aliased = design.times(root), dot(transform, root), ~factor.kept
-        inverse = dot(design.columns, columns.T) / size
-        grain = dot(norms, jnp.abs(root))
-    radius = jnp.sqrt((design.columns**2).sum(axis=0).max())
+        factor = orthogonalize(centred, present, aliased, norms)
+        transform, aliased = factor.root * jnp.sqrt(size), ~factor.kept
+        design, grain = centred.times(transform), dot(norms, jnp.abs(transform))
+        inverse = dot(design.columns, centred.columns.T) / size
     return Basis(
         design=design,
+        scale=matrix.scale,
+        centre=centre,
         transform=transform,
         inverse=inverse,
-        scale=matrix.scale,
         aliased=aliased,
         grain=grain / jnp.sqrt(size),
         mean_squares=(design.columns**2).sum(axis=1) / size,
-        radius=radius,
+        radius=jnp.sqrt((design.columns**2).sum(axis=0).max()),
         usable=matrix.usable,
         size=size,
     )

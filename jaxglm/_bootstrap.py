@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxglm._data import Data
 from jaxglm._engine import settings_for, solve
-from jaxglm._families import Binomial, Family
+from jaxglm._families import Family
 from jaxglm._fit import run
 from jaxglm._inputs import enforce, prepare, working_dtype
 from jaxglm._likelihood import Likelihood
@@ -46,6 +46,7 @@ def bootstrap(
     freq_weights: Any = None,
     offset: Any = None,
     trials: Any = None,
+    penalty: Any = None,
     solver: Any = None,
     start: Any = None,
     dtype: DTypeLike | None = None,
@@ -72,7 +73,9 @@ def bootstrap(
     """
     data = Data(y, weights, freq_weights, offset, trials)
     likelihood = Likelihood.of(family, link)
-    job, to_jax = prepare(X, data, likelihood, intercept, solver=solver, start=start, dtype=dtype)
+    job, to_jax = prepare(
+        X, data, likelihood, intercept, penalty=penalty, solver=solver, start=start, dtype=dtype
+    )
     result = resample(job, None, key, n_resamples, kind, cluster, strata)
     if not is_traced(result) and (trouble := describe(result.fit) + describe_resamples(result)):
         warnings.warn("\n".join(trouble), FitWarning, stacklevel=2)
@@ -102,7 +105,7 @@ def resample(
     with host_scope() if job.on_host else contextlib.nullcontext():
         shared = key_words(key), _arrange(n, present, cluster, strata)
     shared = jax.tree.map(np.asarray, shared) if job.on_host else shared
-    plan = Plan(job, fit or run(job), *shared, kind)
+    plan = Plan(job, fit or run(job), shared[0], shared[1], kind)
     coef, errors, status = plan.each_response(lambda one: _replicates(one, n_resamples))
     return Bootstrap(coef, errors, status, plan)
 
@@ -129,7 +132,7 @@ def _checked_kind(kind: str | None, problem: Problem, clustered: bool, stratifie
     def whole(values: Any) -> bool:
         return values is None or not known or not np.any(np.asarray(values) % 1 > 0)
 
-    if kind is None and isinstance(family, Binomial):
+    if kind is None and family.takes_trials:
         grouped = data.trials is not None and (not known or np.any(np.asarray(data.trials) > 1))
         if grouped or (data.trials is None and not whole(data.y) and data.weights is not None):
             raise ValueError(
@@ -140,7 +143,7 @@ def _checked_kind(kind: str | None, problem: Problem, clustered: bool, stratifie
     kind = "pairs" if kind is None else kind
     if kind not in KINDS:
         raise ValueError(f"`kind` must be one of {', '.join(KINDS)}, not {kind!r}.")
-    if kind == "trials" and (clustered or not isinstance(family, Binomial)):
+    if kind == "trials" and (clustered or not family.takes_trials):
         raise ValueError('kind="trials" is for binomial data without clusters. Use "pairs".')
     if kind == "parametric":
         if clustered or stratified:
@@ -161,7 +164,7 @@ def _checked_kind(kind: str | None, problem: Problem, clustered: bool, stratifie
         if power is not None and not is_traced(power) and not np.all((power > 1) & (power < 2)):
             raise ValueError("Parametric Tweedie resamples need a power strictly between 1 and 2.")
     counts = {}
-    if kind == "trials" or (kind == "parametric" and isinstance(family, Binomial)):
+    if kind == "trials" or (kind == "parametric" and family.takes_trials):
         counts = (
             data.multipliers
             if kind == "parametric" or data.trials is None

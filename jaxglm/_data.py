@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxglm._families import Family
 
@@ -59,7 +59,7 @@ class Data(NamedTuple):
     def present(self) -> Any:
         """Which rows count. One with an invalid weight does, so that a rule finds it."""
         masks = [values != 0 for values in self.multipliers.values()]
-        return functools.reduce(operator.and_, masks) if masks else np.ones(self.y.shape[-1], bool)
+        return functools.reduce(operator.and_, masks) if masks else np.ones(self.y.shape[-1:], bool)
 
     def present_in_any(self) -> Any:
         """(n,) Which rows count in some fit of a batch."""
@@ -81,21 +81,26 @@ class Data(NamedTuple):
             yield Rule("y", self.y >= 0, "must not be negative")
             yield Rule("y", self.y <= self.trials, "must not exceed `trials`")
 
-    def fold(self, family: Family, usable: Array) -> tuple[Rows, Array, Array]:
-        """One fit's rows, its number of observations, and whether its data are valid.
+    def valid(self, family: Family) -> Any:
+        """Which rows obey every rule."""
+        return functools.reduce(operator.and_, (rule.holds for rule in self.rules(family)))
 
-        `usable` marks the rows whose predictors are finite.
-        """
+    def rows(self) -> Rows:
         ones = jnp.ones(self.y.shape, self.y.dtype)
-        present = self.present if self.multipliers else ones > 0
-        weights = jnp.where(present, math.prod(self.multipliers.values(), start=ones), 0)
+        weights = jnp.where(self.present, math.prod(self.multipliers.values(), start=ones), 0)
         y = self.y
         if self.trials is not None:
             # XLA may multiply by the reciprocal, which can leave all successes just short of 1.
-            y = jnp.where(y == self.trials, 1, y / jnp.where(present, self.trials, 1))
-        offset = jnp.zeros_like(ones) if self.offset is None else self.offset
-        nobs = jnp.where(present, ones if self.freq_weights is None else self.freq_weights, 0).sum()
-        holds = functools.reduce(operator.and_, (rule.holds for rule in self.rules(family)), usable)
+            share = y / jnp.where(self.present, self.trials, 1)
+            y = jnp.where(y == self.trials, 1 + (share - lax.stop_gradient(share)), share)
+        return Rows(y, weights, jnp.zeros_like(ones) if self.offset is None else self.offset)
+
+    def nobs(self) -> Array:
+        copies = 1 if self.freq_weights is None else self.freq_weights
+        return jnp.where(self.present, copies, 0).astype(self.y.dtype).sum()
+
+    def is_valid(self, family: Family, usable: Array) -> Array:
+        """Whether one fit's data are valid. `usable` marks the rows whose predictors are finite."""
         # A sum of floats, since XLA's CPU backend reduces booleans one at a time.
-        broken = jnp.where(present & ~holds, ones, 0).sum()
-        return Rows(y, weights, offset), nobs, (broken == 0) & (nobs > 0)
+        broken = (self.present & ~(self.valid(family) & usable)).astype(jnp.float32).sum()
+        return (broken == 0) & (self.nobs() > 0)

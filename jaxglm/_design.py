@@ -52,6 +52,17 @@ class Dense(Record):
     def squared(self) -> "Dense":
         return self._replace(columns=self.columns**2)
 
+    def variances(self, shares: Array) -> Array:
+        """(q,) The variance of each column, under weights that sum to 1."""
+        centred = self.columns - self.rmatvec(shares)[:, None]
+        variances, squares = dot(centred**2, shares), dot(self.columns**2, shares)
+        return jnp.where(
+            variances > (64 * jnp.finfo(shares.dtype).eps) ** 2 * squares, variances, 0
+        )
+
+    def take(self, rows: Array) -> "Dense":
+        return Dense(self.columns[:, rows])
+
     def part(self, start: Any, size: int) -> "Dense":
         return Dense(lax.dynamic_slice_in_dim(self.columns, start, size, axis=1))
 

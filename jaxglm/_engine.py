@@ -4,18 +4,23 @@ import functools
 from typing import Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxglm._basis import Basis, scaled, shared_basis
 from jaxglm._batching import blocking, map_blocks, repair_lanes, scan_blocks
+from jaxglm._derivative import differentiable
+from jaxglm._descent import Descent
 from jaxglm._first_pass import first_pass
 from jaxglm._lanes import only_if
 from jaxglm._padding import padded, trimmed
 from jaxglm._precision import host_scope, standard_promotion
 from jaxglm._problem import Estimate, Job, Problem, Settings
+from jaxglm._scoring import Fisher
 from jaxglm._second_pass import second_pass
 from jaxglm._status import Status
+from jaxglm._tree import select
 
 _WARM_UP = 2**18  # rows times fits, from which float32 sweeps repay compiling a second loop
 _TYPICAL_RESAMPLES = 2048
@@ -36,13 +41,17 @@ def settings_for(job: Job) -> Settings:
     # A resample's result must not depend on how many others there are.
     count = _TYPICAL_RESAMPLES if resampling else job.n_fits or 1
     basis: Literal["plain", "centred", "orthonormal"] = "orthonormal"
+    descent = isinstance(problem.solver, Descent)
+    covariance = not isinstance(problem.solver, Descent) or problem.solver.wants_covariance(q)
     if problem.omit is not None:
         basis = "plain"
-    elif job.n_fits is None and job.intercept and wide:
+    elif problem.penalty is not None or not covariance:
+        basis = "centred"  # a penalty is on the columns as they are
+    elif job.n_fits is None and job.intercept and wide and not descent:
         basis = "centred"  # enough for most single fits, and the second pass takes the others
     lanes, chunk = blocking(n, q, count)
-    warm_up = job.n_fits is not None and wide and n * count >= _WARM_UP
-    return Settings(job.intercept, basis, warm_up, chunk, lanes, lean=resampling)
+    warm_up = job.n_fits is not None and wide and n * count >= _WARM_UP and not descent
+    return Settings(job.intercept, basis, warm_up, chunk, lanes, resampling, covariance)
 
 
 def _kept(estimate: Estimate, settings: Settings) -> Estimate:
@@ -71,7 +80,20 @@ def _second_alone(
     first: Estimate, X: Array, present: Array, problem: Problem, settings: Settings
 ) -> Estimate:
     matrix = scaled(X, present, settings.intercept, settings.chunk)
-    return _kept(second_pass(first, matrix, problem, settings), settings)
+    if not isinstance(solver := problem.solver, Descent):
+        return _kept(second_pass(first, matrix, problem, settings), settings)
+    # Scoring tells why descent has failed, but does not finish a job that the caller's optimizer
+    # or budget could not.
+    fresh = first._replace(n_iter=0 * first.n_iter)
+    second = _kept(
+        second_pass(fresh, matrix, problem._replace(solver=Fisher()), settings), settings
+    )
+    explained = (second.status != Status.CONVERGED) | (second.aliased != first.aliased).any()
+    adopted = explained | (
+        (solver.optimizer is None and not solver.batch_size) & (first.n_iter < solver.max_iter)
+    )
+    second = second._replace(n_iter=first.n_iter + second.n_iter)
+    return select(adopted & (second.status != Status.NOT_CONVERGED), second, first)
 
 
 @_compiled
@@ -89,7 +111,7 @@ def _solve_on_host(job: Job) -> Estimate:
     X, problem, settings = job.X, job.problem, settings_for(job)
     if job.n_fits is None:
         alone = _first_alone(X, problem, settings)
-        if np.asarray(alone.status) == Status.NOT_CONVERGED:
+        if settings.covariance and np.asarray(alone.status) == Status.NOT_CONVERGED:
             alone = _second_alone(alone, X, problem.data.present, problem, settings)
         return jax.tree.map(np.array, alone)
 
@@ -111,7 +133,7 @@ def _solve_on_host(job: Job) -> Estimate:
         return _second_block(unfinished, X, present, problem.take(at), settings)
 
     unfinished = np.flatnonzero(estimate.status == Status.NOT_CONVERGED)
-    if len(unfinished):
+    if settings.covariance and len(unfinished):
         repaired = map_blocks(second, unfinished, min(repair_lanes(*job.shape), settings.lanes))
         for whole, part in zip(jax.tree.leaves(estimate), jax.tree.leaves(repaired), strict=True):
             whole[unfinished] = part
@@ -122,11 +144,25 @@ def _solve_on_host(job: Job) -> Estimate:
 @standard_promotion()
 def _solve_traced(job: Job) -> Estimate:
     """Fit JAX data of one dtype, in a program that composes with the caller's transformations."""
+    estimate = _passes(lax.stop_gradient(job))
+    X = jnp.where(jnp.isfinite(job.X), job.X, 0)
+
+    def attach(estimate: Estimate, problem: Problem) -> Estimate:
+        return differentiable(job.intercept, estimate, (X, problem.drawn(X.dtype)))
+
+    if job.n_fits is None:
+        return attach(estimate, job.problem)
+    return jax.vmap(attach, (0, job.problem.axes))(estimate, job.problem)
+
+
+def _passes(job: Job) -> Estimate:
     X, problem, settings = job.X, job.problem, settings_for(job)
     present = problem.data.present_in_any()
     basis = _basis(X, present, settings)
 
     def finish(first: Estimate, problem: Problem) -> Estimate:
+        if not settings.covariance:
+            return first
         second = functools.partial(_second_alone, settings=settings)
         return only_if(first.status == Status.NOT_CONVERGED, second, first, X, present, problem)
 

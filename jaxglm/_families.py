@@ -1,6 +1,7 @@
 """Response distributions, each given by its deviance and its variance function."""
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -34,6 +35,11 @@ class Family(Record):
         """The link that `fit` uses when given none."""
         return self.canonical_link
 
+    @property
+    def takes_trials(self) -> bool:
+        """Whether the response is a proportion."""
+        return self.means == (0, 1)
+
     def supports(self, y: Any) -> Any:
         """Which responses are possible. Takes NumPy and JAX arrays alike."""
         return y >= 0
@@ -64,6 +70,27 @@ class Family(Record):
     def saturated(self, y: Array, dispersion: Array) -> Array | None:
         """The log density at mu = y, or None if the family has no density in closed form."""
         return None
+
+    @staticmethod
+    def from_cumulant(
+        b: Callable[[Array], Array],
+        normalizer: Callable[[Array, Array], Array] | None = None,
+        has_dispersion: bool = False,
+        domain: tuple[float, float] | None = None,
+    ) -> "Family":
+        """The family with log density (y t - b(t)) / dispersion + normalizer(y, dispersion).
+
+        `b` acts elementwise. The mean b', the variance b'' and the canonical link follow by
+        autodiff. Without `normalizer`, log-likelihoods are NaN. The dispersion is 1 unless
+        `has_dispersion`. `domain` is the interval of t, if it is not the real line or half of it.
+
+        >>> poisson = jaxglm.Family.from_cumulant(jnp.exp)
+        >>> np.exp(jaxglm.fit([[0.0], [1.0]], [4, 12], poisson).coef).round(6)
+        array([4., 3.])
+        """
+        from jaxglm._custom import family_from_cumulant  # noqa: PLC0415  (it subclasses this)
+
+        return family_from_cumulant(b, normalizer, has_dispersion, domain)
 
     @staticmethod
     def named(name: "str | Family") -> "Family":
@@ -267,10 +294,11 @@ class Tweedie(Family):
     def half_deviance(self, y: Array, mean: Mean) -> Array:
         a, positive = 2 - self.power, y > 0
         log_y = log(jnp.where(positive, y, 1))
-        log_ratio = jnp.where(positive, mean.log - log_y, 0)
-        amount = jnp.exp(a * log_y) * (box_cox(log_ratio, a) - box_cox(log_ratio, a - 1))
+        log_ratio = jnp.where(positive, mean.log - log_y, jnp.clip(mean.log, -80, 80))
+        natural = box_cox(log_ratio, a - 1)
+        amount = jnp.exp(a * log_y) * (box_cox(log_ratio, a) - natural)
         zero = jnp.exp(a * jnp.where(positive, 0, mean.log)) / jnp.where(a > 0, a, 1)
-        return jnp.where(positive, amount, zero)
+        return jnp.where(positive, amount, zero - y * natural)  # which carries the slope in y
 
     def variance(self, mean: Mean) -> Array:
         return jnp.exp(self.power * mean.log)

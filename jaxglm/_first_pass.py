@@ -1,143 +1,237 @@
 """The pass that every fit takes: fast, and sufficient for ordinary data.
 
-It repairs nothing. It reports convergence only after checking it at full precision, and leaves
-every other fit `NOT_CONVERGED`, for the second pass.
+It repairs nothing. It reports convergence only after checking it with a Newton step from a float64
+score, and leaves every other fit `NOT_CONVERGED`, for the second pass.
 """
+
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxglm._basis import Basis
-from jaxglm._linalg import alias_floor, eliminate, solve
-from jaxglm._objective import Objective, unit_of
-from jaxglm._precision import dot, tolerances
-from jaxglm._problem import Estimate, Problem, Settings, report
+from jaxglm._descent import Descended, Descent, descend
+from jaxglm._linalg import alias_floor, conjugate_gradients, eliminate, solve
+from jaxglm._objective import Objective, Summary, unit_of
+from jaxglm._precision import tolerances
+from jaxglm._problem import Estimate, Outcome, Problem, Settings
 from jaxglm._scoring import Iterate, Schedule, score
 from jaxglm._start import null_intercept, typical_mean
 from jaxglm._status import Status
 from jaxglm._theta import Search, uses_cox_reid
 from jaxglm._tree import cast, select
 
+T = TypeVar("T")
+# From an objective, a solver's state and whether to run: its new state, its coefficients, and
+# whether it has finished.
+Minimizer = Callable[[Objective, T, Array], tuple[T, Array, Array]]
+
 _MAX_SWEEPS = 25
 _MAX_TURNS = 12
 
 
 def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
-    problem = problem.drawn(basis.scale.dtype)
-    likelihood = problem.likelihood
-    aliased = basis.aliased if problem.omit is None else basis.aliased | problem.omit
-    rows, nobs, valid = problem.data.fold(likelihood.family, basis.usable)
+    dtype, solver = basis.scale.dtype, problem.solver
+    original = problem._replace(resampler=None).drawn(dtype)
+    valid = original.data.is_valid(original.likelihood.family, basis.usable)
+    problem = problem.drawn(dtype)
+    likelihood, nobs = problem.likelihood, problem.data.nobs()
+    pinned = basis.aliased if problem.omit is None else basis.aliased | problem.omit
     theta = jnp.full_like(nobs, jnp.inf) if likelihood.estimates_theta else None
-    unit = unit_of(likelihood, rows)
-    design, rows = basis.design.vectorized(rows)
-    objective = Objective(design, likelihood.at_theta(theta), rows, aliased, unit, basis.radius)
-    tol = problem.tol(nobs)
-    schedule = Schedule(tol, problem.solver.max_iter, _MAX_SWEEPS)
-    state = Iterate.at(jnp.where(aliased, 0, _start(basis, objective, problem, settings)))
-    if settings.warm_up:
+    design, rows = basis.design.vectorized(problem.data.rows())
+    objective = Objective(
+        design,
+        likelihood.at_theta(theta),
+        rows,
+        pinned,
+        unit_of(likelihood, rows),
+        basis.radius,
+        shrinkage=problem.shrinkage(design, rows, basis.scale, settings.intercept),
         # On a convex loss the check at the end proves the optimum, however the steps were judged.
-        objective = objective._replace(by_slope=likelihood.is_convex)
-        # From about 16 columns, a new curvature costs more than the sweeps it would save.
-        schedule = schedule._replace(period=1 if basis.design.width < 16 else 3, stale=1e-3)
-        guess = _with_curvature(basis, objective, state, problem, settings)
-        state = _warm_up(objective, guess, valid, schedule)
+        by_slope=settings.warm_up and likelihood.is_convex,
+    )
+    start = jnp.where(pinned, 0, _start(basis, objective, problem, settings))
+    # The check's own step finishes a resample from where float32 leaves it, if that step is
+    # Newton's and nothing is needed but coefficients and their errors.
+    rough = (
+        settings.lean
+        and settings.warm_up
+        and likelihood.is_canonical
+        and not likelihood.family.has_dispersion
+    )
 
-    if theta is None:
-        state = score(objective, state, valid, schedule)
+    state: Any
+    minimize: Minimizer[Any]
+    if isinstance(solver, Descent):
+        state, minimize = Descended(start, jnp.int32(0)), _descent(basis, solver)
     else:
-        cox_reid = uses_cox_reid(likelihood, nobs - (~aliased).sum())
-        state, theta = _alternate(objective, state, cox_reid, valid, schedule)
+        state, minimize = _scoring(basis, objective, start, valid, problem, settings, rough)
+    if theta is None:
+        state, coef, finished = minimize(objective, state, valid)
+    else:
+        cox_reid = (
+            uses_cox_reid(likelihood, nobs - (~pinned).sum()) if settings.covariance else None
+        )
+        (state, coef, finished), theta = _alternate(minimize, objective, state, cox_reid, valid)
         objective = objective._replace(likelihood=likelihood.at_theta(theta))
 
-    coef = state.estimate
-    summary = objective.summary(coef)
-    factor = eliminate(summary.information, aliased)
-    step = solve(factor.root, summary.score)
-    # Columns may be independent in X, and yet not on the rows that carry this fit's weight.
-    diagonal = jnp.diagonal(summary.information)
-    weight = jnp.where(aliased, 0, diagonal / basis.mean_squares).max()
-    floor = alias_floor(factor.U, 4 * basis.grain * jnp.sqrt(weight))
-    converged = (
-        state.converged
-        & factor.accurate
-        & jnp.all(aliased | (factor.kept & (factor.pivots > floor)))
-        & (objective.size(coef, step) <= 10 * tol)
-        & (
-            (summary.score * step).sum()
-            <= max(tol, tolerances(nobs.dtype).step) / 100 * summary.deviance
-        )
-        & jnp.isfinite(summary.deviance)
-    )
+    precision = None if not settings.covariance else jnp.float32 if rough else dtype
+    summary = objective.summary(coef, precision, deviance=not rough)
+    step, root, error = _newton_step(basis, objective, coef, summary)
+    size, tol, limits = objective.size(coef, step), solver.tolerance(nobs), tolerances(dtype)
+    if rough:
+        close = size * (error + size) <= tol
+    elif isinstance(solver, Descent):
+        close = size <= max(10 * tol, limits.noise if solver.optimizer else 100 * tol)
+    else:  # the deviance too must be at its least, even if it is tiny
+        decrement = (summary.score * step).sum()
+        close = (size <= 10 * tol) & (decrement <= max(tol, limits.step) / 100 * summary.deviance)
+    converged = finished & close & jnp.isfinite(error + summary.deviance)
     status = jnp.where(converged, Status.CONVERGED, Status.NOT_CONVERGED)
-    return report(
-        likelihood=likelihood,
+    return Outcome(
+        coef=basis.to_scaled(jnp.where(converged, coef + step, coef)),
+        step=basis.to_scaled(state.step if isinstance(state, Iterate) else step),
+        root=None if root is None else basis.to_scaled(root),
         summary=summary,
-        coef=dot(basis.transform, jnp.where(converged, coef + step, coef)),
-        step=dot(basis.transform, state.step),
-        root=dot(basis.transform, factor.root),
-        scale=basis.scale,
         theta=theta,
-        nobs=nobs,
         n_iter=state.n_iter,
         status=jnp.where(valid, status, Status.INVALID_INPUT),
-        aliased=aliased,
-        diverged=jnp.zeros_like(aliased),
-        confounded=jnp.zeros_like(aliased),
-    )
+        pinned=pinned,
+        diverged=jnp.zeros_like(pinned),
+        confounded=jnp.zeros_like(pinned),
+    ).report(objective, basis.scale, nobs)
 
 
 def _start(basis: Basis, objective: Objective, problem: Problem, settings: Settings) -> Array:
     if problem.start is not None:
-        return dot(basis.inverse, problem.start * basis.scale)
-    likelihood, rows = objective.likelihood, objective.rows
+        return basis.from_scaled(problem.start * basis.scale)
+    likelihood, rows, zeros = objective.likelihood, objective.rows, jnp.zeros_like(basis.scale)
     typical = typical_mean(likelihood, rows)
     if settings.intercept:
-        return basis.inverse[:, 0] * null_intercept(likelihood, rows, typical)
+        return basis.from_scaled(zeros.at[0].set(1)) * null_intercept(likelihood, rows, typical)
     if settings.basis != "orthonormal":
-        return jnp.zeros_like(basis.scale)
+        return zeros
     # The closest that these columns come to a constant mean.
     target = jnp.where(rows.present, likelihood.link(typical) - rows.offset, 0)
     return objective.design.rmatvec(target) / basis.size
 
 
+def _newton_step(
+    basis: Basis, objective: Objective, coef: Array, summary: Summary
+) -> tuple[Array, Array | None, Array]:
+    """The step, a root of the inverse information, and its error: infinite if it is not sound."""
+    pinned, shrinkage = objective.pinned, objective.shrinkage
+    if summary.information is None:
+        weights = objective.rows.weighted(
+            objective.likelihood.information(objective.predictor(coef))
+        )
+        ridge = 0 if shrinkage is None else shrinkage.l2
+        step = conjugate_gradients(objective.design, weights, ridge, None, ~pinned, summary.score)
+        return step, None, jnp.zeros((), coef.dtype)
+    factor = eliminate(summary.information, pinned)
+    # Columns may be independent in X, and yet not on the rows that carry this fit's weight.
+    free = ~pinned if shrinkage is None else ~pinned & ~shrinkage.penalized
+    weight = jnp.where(free, jnp.diagonal(summary.information) / basis.mean_squares, 0).max()
+    floor = alias_floor(factor.U.astype(coef.dtype), 4 * basis.grain * jnp.sqrt(weight))
+    sound = factor.accurate & jnp.all(pinned | (factor.kept & (factor.pivots > floor)))
+    root, error = cast((factor.root, jnp.where(pinned, 0, factor.error).max()), coef.dtype)
+    return solve(root, summary.score), root, jnp.where(sound, error, jnp.inf)
+
+
+def _descent(basis: Basis, solver: Descent) -> Minimizer[Descended]:
+    def minimize(
+        objective: Objective, state: Descended, active: Array
+    ) -> tuple[Descended, Array, Array]:
+        state = descend(objective, state, basis.mean_squares, active, solver)
+        return state, state.coef, active
+
+    return minimize
+
+
+def _scoring(
+    basis: Basis,
+    objective: Objective,
+    start: Array,
+    active: Array,
+    problem: Problem,
+    settings: Settings,
+    rough: bool,
+) -> tuple[Iterate, Minimizer[Iterate]]:
+    state = Iterate.at(start)
+    schedule = Schedule(problem.solver.tolerance(start), problem.solver.max_iter, _MAX_SWEEPS)
+    close = jnp.array(False)
+    if settings.warm_up:
+        # From about 16 columns, a new curvature costs more than the sweeps it would save.
+        period = 6 if rough else 1 if len(start) < 16 else 3
+        sparing = schedule._replace(period=period, stale=1e-3)
+        state, close = _warm_up(
+            objective, _with_curvature(basis, objective, state, problem), active, sparing
+        )
+        schedule = schedule if problem.likelihood.estimates_theta else sparing
+
+    def minimize(
+        objective: Objective, state: Iterate, active: Array
+    ) -> tuple[Iterate, Array, Array]:
+        if rough:
+            return state, state.coef, close
+        state = state.resumed() if problem.likelihood.estimates_theta else state
+        state = score(objective, state, active, schedule)
+        return state, state.estimate, state.converged
+
+    return state, minimize
+
+
 def _with_curvature(
-    basis: Basis, objective: Objective, state: Iterate, problem: Problem, settings: Settings
+    basis: Basis, objective: Objective, state: Iterate, problem: Problem
 ) -> Iterate:
     """A guess at the curvature, which saves computing the first one."""
     if problem.root is not None:
-        root = dot(basis.inverse, problem.root * basis.scale[:, None])
-        return state._replace(root=root, drift=jnp.ones_like(state.size))
-    if settings.basis != "orthonormal":
+        root = basis.from_scaled(problem.root * basis.scale[:, None])
+    elif basis.transform is not None:
+        # At a constant mean, it is a multiple of the identity in an orthonormal basis.
+        likelihood, rows = objective.likelihood, objective.rows
+        curvature = likelihood.information(likelihood.link(typical_mean(likelihood, rows)))
+        root = jnp.diag(jnp.where(objective.pinned, 0, lax.rsqrt(curvature * rows.weights.sum())))
+    else:
         return state
-    # At a constant mean, it is a multiple of the identity in an orthonormal basis.
-    likelihood, rows = objective.likelihood, objective.rows
-    curvature = likelihood.information(likelihood.link(typical_mean(likelihood, rows)))
-    root = jnp.diag(jnp.where(objective.pinned, 0, lax.rsqrt(curvature * rows.weights.sum())))
     return state._replace(root=root, drift=jnp.ones_like(state.size))
 
 
-def _warm_up(objective: Objective, state: Iterate, active: Array, schedule: Schedule) -> Iterate:
+def _warm_up(
+    objective: Objective, state: Iterate, active: Array, schedule: Schedule
+) -> tuple[Iterate, Array]:
     """Take the first, long steps in float32, at half the cost. They only provide a start."""
     # End close enough, and with a curvature fresh enough, that one float64 step will finish.
     stale = schedule.stale if schedule.period > 1 else 1e-7
     schedule = schedule._replace(tol=max(schedule.tol, 3e-5), stale=stale)
     rough = score(cast(objective, jnp.float32), cast(state, jnp.float32), active, schedule)
-    return select(jnp.isfinite(rough.value), cast(rough.resumed(), state.coef.dtype), state)
+    moved = cast(
+        rough.resumed()._replace(length=0 * rough.length, step=rough.step), state.coef.dtype
+    )
+    return select(jnp.isfinite(rough.value), moved, state), rough.converged
 
 
 def _alternate(
-    objective: Objective, state: Iterate, cox_reid: Array | None, active: Array, schedule: Schedule
-) -> tuple[Iterate, Array]:
+    minimize: Minimizer[T], objective: Objective, state: T, cox_reid: Array | None, active: Array
+) -> tuple[tuple[T, Array, Array], Array]:
     """Fit the coefficients and theta in turns, starting from the Poisson fit."""
-    Carry = tuple[Array, Array, Iterate, Search]
+    Carry = tuple[Array, Array, tuple[Any, Array, Array], Search]
 
     def turn(carry: Carry) -> Carry:
-        turns, going, state, search = carry
+        turns, going, (state, _, _), search = carry
         current = objective._replace(likelihood=objective.likelihood.at_theta(search.theta))
-        state = score(current, state.resumed(), going, schedule._replace(stale=0.0, period=1))
-        search = search.turn(current, state, cox_reid, going & state.converged)
-        return turns + 1, state.converged & ~search.settled & (turns < _MAX_TURNS), state, search
+        state, coef, finished = minimize(current, state, going)
+        search = search.turn(current, coef, cox_reid, going & finished)
+        going = finished & ~search.settled & (turns < _MAX_TURNS)
+        return turns + 1, going, (state, coef, finished & search.settled), search
 
-    first = (jnp.array(0), active, state, Search.from_poisson(state.value))
-    *_, state, search = lax.while_loop(lambda carry: carry[1], turn, first)
-    return state._replace(converged=state.converged & search.settled), search.theta
+    zeros = jnp.zeros(objective.pinned.shape, objective.unit.dtype)
+    first = (
+        jnp.array(0),
+        active,
+        (state, zeros, jnp.array(False)),
+        Search.from_poisson(objective.unit),
+    )
+    *_, result, search = lax.while_loop(lambda carry: carry[1], turn, first)
+    return result, search.theta

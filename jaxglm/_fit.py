@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxglm._data import Data
+from jaxglm._descent import Descent
 from jaxglm._engine import solve
 from jaxglm._families import Family
 from jaxglm._inputs import check_values, prepare
@@ -34,7 +35,8 @@ def fit(
     freq_weights: Any = None,
     offset: Any = None,
     trials: Any = None,
-    solver: Fisher | None = None,
+    penalty: Any = None,
+    solver: Fisher | Descent | None = None,
     start: Any = None,
     dtype: DTypeLike | None = None,
 ) -> Fit:
@@ -52,7 +54,8 @@ def fit(
         freq_weights: `(n,)` or `(n, k)` numbers of times that each row was observed.
         offset: `(n,)` or `(n, k)`, added to the linear predictor.
         trials: `(n,)` or `(n, k)` binomial trials; `y` then counts successes.
-        solver: `Fisher()` by default.
+        penalty: an `ElasticNet`.
+        solver: `Fisher()`, the default, or `Descent(optimizer)`.
         start: `(q,)` or `(k, q)` starting coefficients, for q = p + intercept.
         dtype: float32 or float64. By default NumPy data are fitted in float64, and JAX arrays in
             their own precision.
@@ -70,7 +73,9 @@ def fit(
     """
     data = Data(y, weights, freq_weights, offset, trials)
     likelihood = Likelihood.of(family, link)
-    job, to_jax = prepare(X, data, likelihood, intercept, solver=solver, start=start, dtype=dtype)
+    job, to_jax = prepare(
+        X, data, likelihood, intercept, penalty=penalty, solver=solver, start=start, dtype=dtype
+    )
     result = run(job)
     if not is_traced(result) and (trouble := describe(result)):
         warnings.warn("\n".join(trouble), FitWarning, stacklevel=2)

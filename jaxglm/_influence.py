@@ -1,6 +1,5 @@
 """The acceleration of BCa intervals, from influence values rather than n refits."""
 
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -25,7 +24,7 @@ def acceleration(job: Job, aliased: Array, gradients: Array) -> Array:
     assert resampler is not None
     likelihood, units = problem.likelihood.at_theta(resampler.theta), resampler.units
     matrix = scaled(X, problem.data.present, job.intercept, blocking(*job.shape, 1).chunk)
-    rows, _, _ = problem.data.fold(likelihood.family, matrix.usable)
+    rows = problem.data.rows()
     objective = Objective(matrix.design, likelihood, rows, aliased, rows.y[0], careful=True)
     coef = problem.start * matrix.scale
     root, eta = objective.root(coef, jnp.array(False)), objective.predictor(coef)

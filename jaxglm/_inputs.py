@@ -9,8 +9,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxglm._data import Data
-from jaxglm._families import Binomial
+from jaxglm._descent import Descent
 from jaxglm._likelihood import Likelihood
+from jaxglm._penalties import ElasticNet
 from jaxglm._problem import Job, Problem
 from jaxglm._scoring import Fisher
 from jaxglm._status import FitWarning
@@ -41,6 +42,7 @@ def prepare(
     likelihood: Likelihood,
     intercept: bool,
     *,
+    penalty: Any = None,
     solver: Any = None,
     start: Any = None,
     dtype: DTypeLike | None = None,
@@ -57,8 +59,7 @@ def prepare(
         raise ValueError("`X` has no columns and intercept=False, so there is nothing to fit.")
     if data.y is None:
         raise ValueError("`y` is required.")
-    if data.trials is not None and not isinstance(likelihood.family, Binomial):
-        raise ValueError(f"`trials` is for binomial data, not the {likelihood.family.name} family.")
+    check_trials(data, likelihood)
     data = Data(*(per_row(name, values, n) for name, values in data._asdict().items()))
     data = jax.tree.map(lambda x: x.T, data)
     if start is not None:
@@ -68,12 +69,8 @@ def prepare(
             raise ValueError(
                 f"`start` must have shape ({q},) or (k, {q}){order}; got {start.shape}."
             )
-    likelihood = jax.tree.map(
-        lambda x: numeric("family", x), likelihood, is_leaf=lambda x: isinstance(x, list | tuple)
-    )
-    if not isinstance(solver, Fisher | None):
-        raise TypeError(f"`solver` must be a jaxglm.Fisher, not {solver!r}.")
-    problem = Problem(data, likelihood, solver or Fisher(), start)
+    likelihood = _numeric_leaves("family", likelihood)
+    problem = Problem(data, likelihood, *_checked_method(solver, penalty, X.shape[1]), start)
     job = Job(X, problem, _count(problem), bool(intercept))
 
     dtype, returns_jax = _dtype(X, problem, dtype)
@@ -83,6 +80,42 @@ def prepare(
     check_values(job)
     # A view: JAX remembers the dtype with which it has traced an array object.
     return job._replace(X=np.asarray(X, dtype).view()), returns_jax
+
+
+def check_trials(data: Data, likelihood: Likelihood) -> None:
+    if data.trials is not None and not likelihood.family.takes_trials:
+        raise ValueError(f"`trials` is for binomial data, not the {likelihood.family.name} family.")
+
+
+def _checked_method(solver: Any, penalty: Any, p: int) -> tuple[Any, Any]:
+    if not isinstance(solver, Fisher | Descent | None):
+        raise TypeError(f"`solver` must be jaxglm.Fisher() or jaxglm.Descent(...), not {solver!r}.")
+    if not isinstance(penalty, ElasticNet | None):
+        raise TypeError(f"`penalty` must be jaxglm.ElasticNet(...), not {penalty!r}.")
+    if isinstance(penalty, ElasticNet):
+        penalty = _numeric_leaves("penalty", penalty)
+        if penalty.factor is not None and penalty.factor.shape != (p,):
+            raise ValueError(
+                f"`factor` must have shape ({p},), one per column, not {penalty.factor.shape}."
+            )
+        if penalty.has_l1 and isinstance(solver, Descent):
+            raise ValueError(
+                "Descent cannot give the exact zeros of an L1 penalty. Use l1_ratio=0, or the "
+                "default solver."
+            )
+    return solver or Fisher(), penalty
+
+
+def _numeric_leaves(name: str, record: Any) -> Any:
+    """With lists of numbers as arrays."""
+
+    def is_list(x: Any) -> bool:
+        return isinstance(x, list | tuple) and len(x) > 0
+
+    if isinstance(record, Likelihood):
+        link = jax.tree.map(lambda x: numeric("link", x), record.link)
+        return Likelihood(_numeric_leaves(name, record.family), link)
+    return jax.tree.map(lambda x: numeric(name, x), record, is_leaf=is_list)
 
 
 def per_row(name: str, values: Any, n: int) -> Any:
@@ -103,13 +136,17 @@ def _count(problem: Problem) -> int | None:
     """The number of fits that the arguments ask for."""
     arrays = problem.data._asdict() | {"start": problem.start}
     counts = {name: len(x) for name, x in arrays.items() if x is not None and x.ndim == 2}
-    for name, value in vars(problem.likelihood.family).items():
+    parameters = vars(problem.likelihood.family) | (
+        vars(problem.penalty) if problem.penalty else {}
+    )
+    for name in sorted(parameters.keys() & {"theta", "power", "alpha", "l1_ratio"}):
+        value = parameters[name]
         if np.ndim(value) > 1:
             raise ValueError(f"`{name}` must be a number or have shape (k,), not {value.shape}.")
         if np.ndim(value):
             counts[name] = len(value)
-    if counts and problem.data.y.ndim == 1 and counts.keys() & {"theta", "power"}:
-        raise ValueError("A family's parameter has one value per response, but `y` has shape (n,).")
+    if counts and problem.data.y.ndim == 1 and counts.keys() & parameters.keys():
+        raise ValueError("A parameter has one value per response, but `y` has shape (n,).")
     if len(set(counts.values())) > 1:
         sizes = ", ".join(f"`{name}` has {size}" for name, size in counts.items())
         raise ValueError(f"The shapes disagree on the number of responses: {sizes}.")

@@ -88,6 +88,14 @@ class Likelihood(Record):
         return max(a, c), min(b, d)
 
     @property
+    def some_mean(self) -> float:
+        """A valid mean, to stand in for rows that are absent."""
+        lowest, highest = self.means
+        if math.isfinite(highest - lowest):
+            return (lowest + highest) / 2
+        return min(max(0.5, lowest + 0.5), highest - 0.5)
+
+    @property
     def has_edges(self) -> bool:
         """Whether some linear predictors give no valid mean."""
         return self.link.bounded or self.means != self.link.means

@@ -4,9 +4,10 @@ All of it is matrix products and `lax` loops. That keeps to what a design operat
 avoids batched LAPACK calls, which deadlock on JAX 0.10.2 when two threads make them at once.
 """
 
+import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -177,3 +178,47 @@ def null_space(factor: Factor, design: Dense, weights: Array, ignored: Array) ->
     inflation = (factor.root**2).sum(axis=1, keepdims=True)
     real = null**2 > alias_floor(null, norms) * inflation
     return jnp.where(real, null, 0)
+
+
+def conjugate_gradients(
+    design: Dense, weights: Array, ridge: Any, root: Array | None, free: Array, vector: Array
+) -> Array:
+    """(X'WX + diag(ridge))^-1 vector, on the `free` columns and with no q by q matrix of its own.
+
+    `root` is that of a nearby inverse, which leaves only a few steps to take.
+    """
+    if root is None:
+        diagonal = lax.stop_gradient(design.squared().rmatvec(jnp.abs(weights)) + ridge)
+        usable = free & (diagonal > 0)
+        stretch = jnp.where(usable, lax.rsqrt(jnp.where(usable, diagonal, 1)), 0)
+        into = out_of = functools.partial(jnp.multiply, stretch)
+    else:
+        into, out_of = functools.partial(dot, root.T), functools.partial(dot, root)
+
+    def product(u: Array) -> Array:
+        coef = out_of(u)
+        return into(design.rmatvec(weights * design.matvec(coef)) + ridge * coef)
+
+    return out_of(lax.custom_linear_solve(product, into(vector), _iterate, symmetric=True))
+
+
+def _iterate(product: Callable[[Array], Array], vector: Array) -> Array:
+    # JAX's own `cg` cannot be transposed inside a derivative rule.
+    size = jnp.abs(vector).max()
+    residual = vector / jnp.where(size > 0, size, 1)
+    least = tolerances(vector.dtype).eps ** 1.44 * dot(residual, residual)
+    State = tuple[Array, Array, Array, Array]
+
+    def step(state: State) -> State:
+        count, x, residual, direction = state
+        image, before = product(direction), dot(residual, residual)
+        length = before / dot(direction, image)
+        x, residual = x + length * direction, residual - length * image
+        return count + 1, x, residual, residual + dot(residual, residual) / before * direction
+
+    def unfinished(state: State) -> Array:
+        return (dot(state[2], state[2]) > least) & (state[0] < 3 * len(vector) + 20)
+
+    return (
+        lax.while_loop(unfinished, step, (jnp.array(0), 0 * residual, residual, residual))[1] * size
+    )

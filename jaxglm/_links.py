@@ -1,6 +1,7 @@
 """Link functions. Each is plain JAX, and every derivative of one comes from autodiff."""
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -89,6 +90,37 @@ class Link(Record):
             if exponent in (0, 1):
                 return Identity() if exponent else Log()
         return Power(exponent)
+
+    @staticmethod
+    def from_inverse(
+        h: Callable[[Array], Array], domain: tuple[float, float] | None = None
+    ) -> "Link":
+        """The link whose inverse is `h`, an elementwise and monotone JAX function.
+
+        `domain` is the interval of valid linear predictors. By default it is the real line if `h`
+        is monotone there, and else the positive or the negative half.
+
+        >>> softplus = jaxglm.Link.from_inverse(jax.nn.softplus)
+        >>> jaxglm.fit([[0.0], [1.0]], [4, 12], "poisson", link=softplus).coef.round(2)
+        array([3.98, 8.02])
+        """
+        from jaxglm._custom import link_from_inverse  # noqa: PLC0415  (it subclasses this)
+
+        return link_from_inverse(h, domain)
+
+    @staticmethod
+    def from_cdf(cdf: Callable[..., Array], *parameters: ArrayLike) -> "Link":
+        """The link whose inverse is the distribution function `cdf(eta, *parameters)`.
+
+        The parameters are scalars, and a fit can be differentiated with respect to them.
+
+        >>> laplace = jaxglm.Link.from_cdf(jax.scipy.stats.laplace.cdf)
+        >>> round(float(laplace(0.25)), 4)
+        -0.6931
+        """
+        from jaxglm._custom import link_from_cdf  # noqa: PLC0415  (it subclasses this)
+
+        return link_from_cdf(cdf, parameters)
 
 
 def _floating(x: ArrayLike) -> Array:

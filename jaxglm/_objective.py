@@ -1,10 +1,11 @@
 """What the scoring loop minimizes: the weighted loss of one fit, as a function of coefficients."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxglm._barrier import Barrier
 from jaxglm._data import Rows
@@ -13,7 +14,9 @@ from jaxglm._families import Binomial
 from jaxglm._lanes import any_lane
 from jaxglm._likelihood import Likelihood
 from jaxglm._linalg import Factor, eliminate, refine
-from jaxglm._tree import Record, static
+from jaxglm._penalties import Shrinkage
+from jaxglm._precision import dot
+from jaxglm._tree import Record, cast, static
 
 # A row whose curvature has underflowed still pulls, as if its optimum were this far away.
 _FARTHEST = 1e6
@@ -24,7 +27,7 @@ class Sweep(NamedTuple):
 
     value: Array
     score: Array  # (q,) minus the gradient
-    curvature: Array  # (q, q)
+    curvature: Any  # (q, q)
 
 
 class Summary(NamedTuple):
@@ -33,7 +36,7 @@ class Summary(NamedTuple):
     deviance: Array
     pearson: Array
     score: Array  # (q,)
-    information: Array  # (q, q) expected
+    information: Any  # (q, q) expected
 
 
 class Objective(Record):
@@ -44,6 +47,7 @@ class Objective(Record):
     unit: Array  # what counts as a large change in a linear predictor
     radius: Array | None = None  # a bound on the norms of the rows, to save a pass in `size`
     barrier: Barrier | None = None
+    shrinkage: Shrinkage | None = None
     careful: bool = static(default=False)  # whether to factor the curvature to full accuracy
     by_slope: bool = static(default=False)  # whether to leave the value at zero, saving its logs
 
@@ -63,20 +67,40 @@ class Objective(Record):
     def sweep(
         self, coef: Array, expected: Array, fresh: Array | bool = True, basis: Array | None = None
     ) -> Sweep:
-        """Evaluate at `coef`, with expected or observed curvature, which is zero unless `fresh`."""
+        """Evaluate at `coef`, with expected or observed curvature, of the columns X `basis`.
+
+        The curvature is zero unless `fresh`, and None if that is known beforehand.
+        """
 
         def sums(part: Dense, rows: Rows) -> Sweep:
             terms = self._expansion(rows.y, part.matvec(coef) + rows.offset, expected)
             loss, slope, weights = map(rows.weighted, terms)
             gram = (part if basis is None else part.times(basis)).gram
-            zeros = jnp.zeros((part.width, part.width), coef.dtype)
-            curvature = (
-                gram(weights) if fresh is True else lax.cond(fresh, gram, lambda _: zeros, weights)
-            )
+            if isinstance(fresh, bool):
+                curvature = gram(weights) if fresh else None
+            else:
+                zeros = jnp.zeros((part.width, part.width), coef.dtype)
+                curvature = lax.cond(fresh, gram, lambda _: zeros, weights)
             value = jnp.zeros((), coef.dtype) if self.by_slope else loss.sum()
             return Sweep(value, -part.rmatvec(slope), curvature)
 
-        return self.design.total(sums, self.rows)
+        sweep = self.design.total(sums, self.rows)
+        if self.shrinkage is None:
+            return sweep
+        value = sweep.value + (0 if self.by_slope else self.shrinkage.value(coef))
+        return Sweep(
+            value, sweep.score - self.shrinkage.l2 * coef, self._ridged(sweep.curvature, basis)
+        )
+
+    def _ridged(self, curvature: Any, basis: Array | None = None) -> Any:
+        if self.shrinkage is None or curvature is None:
+            return curvature
+        l2 = self.shrinkage.l2
+        return curvature + (jnp.diag(l2) if basis is None else dot(basis.T * l2, basis))
+
+    def first_order(self, coef: Array) -> tuple[Array, Array]:
+        """The value and the score."""
+        return self.sweep(coef, jnp.array(False), fresh=False)[:2]
 
     def factor(self, curvature: Array, coef: Array, expected: Array) -> Factor:
         """Factor the curvature that `sweep` gave for these arguments."""
@@ -108,20 +132,28 @@ class Objective(Record):
             return jnp.abs(self.moves(coef, step)).max()
         return self.radius * jnp.sqrt(((step / self.unit) ** 2).sum())
 
-    def summary(self, coef: Array) -> Summary:
-        likelihood = self.likelihood
+    def summary(self, coef: Array, information: DTypeLike | None, deviance: bool = True) -> Summary:
+        """`information` is the dtype in which to sum it, or None to leave it out."""
+        likelihood, zero = self.likelihood, jnp.zeros((), coef.dtype)
 
         def sums(part: Dense, rows: Rows) -> Summary:
             eta = likelihood.inside(part.matvec(coef) + rows.offset)
-            deviance = _deviance(likelihood, rows, eta)
-            pearson = jnp.zeros_like(deviance)
+            pearson, gram = zero, None
             if likelihood.family.has_dispersion:
                 pearson = rows.weighted(likelihood.pearson_residual(rows.y, eta) ** 2).sum()
+            if information is not None:
+                weights = rows.weighted(likelihood.information(eta))
+                gram = cast(part, information).gram(weights.astype(information))
             score = -part.rmatvec(rows.weighted(likelihood.expansion(rows.y, eta)[1]))
-            information = part.gram(rows.weighted(likelihood.information(eta)))
-            return Summary(deviance, pearson, score, information)
+            return Summary(
+                _deviance(likelihood, rows, eta) if deviance else zero, pearson, score, gram
+            )
 
-        return self.design.total(sums, self.rows)
+        total = self.design.total(sums, self.rows)
+        ridge = 0 if self.shrinkage is None else self.shrinkage.l2 * coef
+        return total._replace(
+            score=total.score - ridge, information=self._ridged(total.information)
+        )
 
 
 def _deviance(likelihood: Likelihood, rows: Rows, eta: Array) -> Array:

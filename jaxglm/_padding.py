@@ -6,7 +6,6 @@ import numpy as np
 
 from jaxglm._batching import power_of_two
 from jaxglm._data import Data
-from jaxglm._families import Binomial
 from jaxglm._problem import Estimate, Job
 
 _SMALL = 2**17  # entries of X times fits
@@ -26,12 +25,16 @@ def padded(job: Job) -> Job:
         result[tuple(map(slice, values.shape))] = values
         return result
 
+    penalty = problem.penalty
+    if penalty is not None:
+        penalty = penalty._replace(factor=grown(penalty.factor, columns - job.intercept))
     ones = np.ones(n)
-    trials = ones if isinstance(problem.likelihood.family, Binomial) else None
+    trials = ones if problem.likelihood.family.takes_trials else None
     defaults = Data(None, ones, ones, 0 * ones, trials)
     given = (default if x is None else x for x, default in zip(problem.data, defaults, strict=True))
     return job._replace(X=grown(job.X, rows, columns - job.intercept)).changed(
         data=Data(*(grown(values, rows) for values in given)),
+        penalty=penalty,
         start=grown(problem.start, columns),
         omit=grown(problem.omit, columns, dtype=bool),
     )

@@ -8,10 +8,13 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxglm._data import Data
+from jaxglm._data import Data, Rows
+from jaxglm._descent import Descent
+from jaxglm._design import Dense
 from jaxglm._likelihood import Likelihood
-from jaxglm._objective import Summary
-from jaxglm._precision import dot, tolerances
+from jaxglm._objective import Objective, Summary
+from jaxglm._penalties import ElasticNet, Shrinkage
+from jaxglm._precision import dot
 from jaxglm._resampling import Resampler
 from jaxglm._scoring import Fisher
 from jaxglm._status import Status
@@ -23,7 +26,8 @@ class Problem(NamedTuple):
 
     data: Data
     likelihood: Likelihood
-    solver: Fisher
+    solver: Fisher | Descent
+    penalty: ElasticNet | None = None
     start: Any = None  # (q,)
     omit: Any = None  # (q,) marks columns to leave out, for submodels of one X
     root: Any = None  # (q, q) of the inverse curvature near the start, if that is known
@@ -38,8 +42,11 @@ class Problem(NamedTuple):
             data = problem.resampler.resample(data, problem.likelihood, problem.resample)
         return problem._replace(data=data)
 
-    def tol(self, like: Array) -> float:
-        return self.solver.tol or tolerances(like.dtype).step
+    def shrinkage(
+        self, design: Dense, rows: Rows, scale: Array, intercept: bool
+    ) -> Shrinkage | None:
+        penalty = self.penalty
+        return None if penalty is None else penalty.shrinkage(design, rows, scale, intercept)
 
     @property
     def axes(self) -> "Problem":
@@ -48,8 +55,12 @@ class Problem(NamedTuple):
         def beyond(ndim: int, tree: Any) -> Any:
             return jax.tree.map(lambda leaf: 0 if np.ndim(leaf) > ndim else None, tree)
 
+        penalty = self.penalty and beyond(0, self.penalty)._replace(factor=None)
         return beyond(1, self)._replace(
-            likelihood=beyond(0, self.likelihood), root=None, resample=beyond(0, self.resample)
+            penalty=penalty,
+            likelihood=beyond(0, self.likelihood),
+            root=None,
+            resample=beyond(0, self.resample),
         )
 
     def take(self, at: Any) -> "Problem":
@@ -90,7 +101,8 @@ class Settings(NamedTuple):
     warm_up: bool = False  # whether its early sweeps are in float32
     chunk: int = 0  # rows per piece of a sweep
     lanes: int = 1  # fits per block
-    lean: bool = False  # whether to leave out the q by q results
+    lean: bool = False  # whether only the coefficients and their standard errors are wanted
+    covariance: bool = True  # whether q by q matrices may be formed
 
 
 class Estimate(NamedTuple):
@@ -111,47 +123,78 @@ class Estimate(NamedTuple):
     step: Array  # the step still proposed at the end, which is the evidence for separation
 
 
-def report(
-    *,
+class Spread(NamedTuple):
+    df_resid: Array
+    dispersion: Array
+    se: Array
+
+
+def spread_of(
     likelihood: Likelihood,
-    summary: Summary,
-    coef: Array,
-    step: Array,
-    root: Array,
-    scale: Array,
-    theta: Array | None,
+    pearson: Array,
     nobs: Array,
-    n_iter: Array,
-    status: Array,
-    aliased: Array,
-    diverged: Array,
-    confounded: Array,
-) -> Estimate:
-    """Leave the solver's scaled columns, and blank out what the status does not support."""
-    df_resid = nobs - (~aliased).sum().astype(nobs.dtype)
+    root: Array | None,
+    pinned: Array,
+    shrinkage: Shrinkage | None,
+) -> Spread:
+    """Where a result does not exist, this gives a finite stand-in, for the sake of derivatives."""
+    ones = jnp.ones(pinned.shape, nobs.dtype)
+    variances = ones if root is None else dot(root**2, ones)
+    used = jnp.where(pinned, 0, ones)
+    if shrinkage is not None and root is not None:  # the trace of the hat matrix
+        used = jnp.where(variances > 0, 1 - shrinkage.l2 * variances, 0)
+    df_resid = nobs - used.sum()
     dispersion = jnp.ones_like(nobs)
     if likelihood.family.has_dispersion:
-        dispersion = jnp.where(df_resid > 0, summary.pearson / df_resid, jnp.nan)
-    wald = ~aliased & ~diverged & ((status == Status.CONVERGED) | (status == Status.SEPARATED))
-    variances = dot(root**2, jnp.ones_like(scale)) * dispersion
-    se = jnp.where(wald, jnp.sqrt(variances) / scale, jnp.nan)
-    valid = status != Status.INVALID_INPUT
-
-    def if_valid(value: Array) -> Array:
-        return jnp.where(valid, value, jnp.nan)
-
-    return Estimate(
-        coef=if_valid(jnp.where(aliased, 0, coef / scale)),
-        se=se,
-        root=root / scale[:, None],
-        deviance=if_valid(summary.deviance),
-        dispersion=if_valid(dispersion),
-        theta=None if theta is None else if_valid(theta),
-        df_resid=if_valid(df_resid),
-        n_iter=n_iter,
-        status=status.astype(jnp.int32),
-        aliased=aliased & valid,
-        diverged=diverged,
-        confounded=confounded,
-        step=step / scale,
+        dispersion = pearson / jnp.where(df_resid > 0, df_resid, 1)
+    variances *= dispersion
+    return Spread(
+        df_resid, dispersion, jnp.sqrt(jnp.where(variances > 0, variances, 1)) * (variances > 0)
     )
+
+
+class Outcome(NamedTuple):
+    """Where a pass has left one fit, in terms of the columns X / scale."""
+
+    coef: Array
+    step: Array
+    root: Array | None
+    summary: Summary
+    theta: Array | None
+    n_iter: Array
+    status: Array
+    pinned: Array  # columns left out
+    diverged: Array
+    confounded: Array
+
+    def report(self, objective: Objective, scale: Array, nobs: Array) -> Estimate:
+        """Return to the caller's units, and blank out what the status does not support."""
+        likelihood, shrinkage, status = objective.likelihood, objective.shrinkage, self.status
+        spread = spread_of(
+            likelihood, self.summary.pearson, nobs, self.root, self.pinned, shrinkage
+        )
+        valid = status != Status.INVALID_INPUT
+        known = (spread.df_resid > 0) | (not likelihood.family.has_dispersion)
+        wald = (status == Status.CONVERGED) | (status == Status.SEPARATED)
+        wald &= (
+            ~self.pinned & ~self.diverged & known & (self.root is not None and shrinkage is None)
+        )
+
+        def if_valid(value: Array) -> Array:
+            return jnp.where(valid, value, jnp.nan)
+
+        return Estimate(
+            coef=if_valid(jnp.where(self.pinned, 0, self.coef / scale)),
+            se=jnp.where(wald, spread.se / scale, jnp.nan),
+            root=None if self.root is None else self.root / scale[:, None],
+            deviance=if_valid(self.summary.deviance),
+            dispersion=jnp.where(valid & known, spread.dispersion, jnp.nan),
+            theta=None if self.theta is None else if_valid(self.theta),
+            df_resid=if_valid(spread.df_resid),
+            n_iter=self.n_iter,
+            status=status.astype(jnp.int32),
+            aliased=self.pinned & valid & (shrinkage is None or ~shrinkage.penalized),
+            diverged=self.diverged,
+            confounded=self.confounded,
+            step=self.step / scale,
+        )

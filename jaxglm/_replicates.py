@@ -66,7 +66,8 @@ class Plan(Record):
         )
 
     def checked_method(self, method: str | None) -> str:
-        has_bca = self.kind in ("pairs", "trials")
+        penalized = self.job.problem.penalty is not None
+        has_bca = self.kind in ("pairs", "trials") and not penalized and self.fit.root is not None
         if method is None:
             return "bca" if has_bca else "percentile"
         if method not in _intervals.METHODS:
@@ -75,8 +76,10 @@ class Plan(Record):
             )
         if method == "bca" and not has_bca:
             raise ValueError(
-                f'BCa intervals do not apply to {self.kind} resamples. Use "percentile".'
+                'BCa needs pairs or trials, no penalty, and a covariance. Use "percentile".'
             )
+        if method == "studentized" and (self.fit.root is None or penalized):
+            raise ValueError('Studentized intervals need standard errors. Use "percentile".')
         return method
 
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.custom_batching import sequential_vmap
 
 from jaxglm import _random
 from jaxglm._data import Data
@@ -84,13 +85,21 @@ class Resampler(Record):
             drawn = self._dirichlet(key, own, ones)
         else:
             drawn = self._counts(key, ones) if own is None else self._multinomial(key, own)
-        return data._replace(freq_weights=drawn if copies is own else drawn * copies)
+        return data._replace(
+            freq_weights=drawn * copies if copies is not None and own is None else drawn
+        )
 
     def _counts(self, key: Array, ones: Array) -> Array:
-        units = self.units
-        chosen = units.first + _random.integers_below(key, units.size)
-        drawn = jnp.zeros_like(units.size).at[chosen].add(jnp.minimum(units.size, 1), mode="drop")
-        return units.to_rows(drawn).astype(ones.dtype)
+        def counts(key: Array, units: Units) -> Array:
+            # Without the barrier, XLA fuses the generator into the scatter and cannot vectorize it.
+            chosen = lax.optimization_barrier(units.first + _random.integers_below(key, units.size))
+            drawn = (
+                jnp.zeros_like(units.size).at[chosen].add(jnp.minimum(units.size, 1), mode="drop")
+            )
+            return units.to_rows(drawn).astype(ones.dtype)
+
+        # One resample at a time keeps long tallies in cache.
+        return (counts if len(ones) < 2048 else sequential_vmap(counts))(key, self.units)
 
     def _multinomial(self, key: Array, copies: Array) -> Array:
         units = self.units
@@ -115,7 +124,7 @@ class Resampler(Record):
 
     def _simulated(self, key: Array, data: Data, likelihood: Likelihood) -> Data:
         assert self.eta is not None
-        rows, _, _ = data.fold(likelihood.family, jnp.array(True))
+        rows = data.rows()
         mean = likelihood.link.mean(likelihood.inside(self.eta))
         if likelihood.family.name == "binomial" and not data.multipliers:
             return data._replace(
@@ -132,5 +141,4 @@ def as_trials(data: Data) -> tuple[Any, Any, Any]:
     """Binomial data as trials, proportions and any further weights; zero where rows are absent."""
     trials, weights = (data.weights, None) if data.trials is None else (data.trials, data.weights)
     trials = jnp.where(data.present, 1 if trials is None else trials, 0).astype(data.y.dtype)
-    y = data.y if data.trials is None else jnp.where(data.y == trials, 1, data.y / trials)
-    return trials, jnp.where(trials > 0, y, 0), weights
+    return trials, jnp.where(trials > 0, data.rows().y, 0), weights

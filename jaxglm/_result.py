@@ -81,6 +81,10 @@ class Fit(Record):
         array([[ 0.25 , -0.25 ],
                [-0.25 ,  0.333]])
         """
+        if self.root is None:
+            raise ValueError(
+                "This fit has no covariance. Ask for it with Descent(covariance=True)."
+            )
         xp, product = (jnp, dot) if isinstance(self.root, jax.Array) else (np, np.matmul)
         known = ~xp.isnan(self.se)
         known = known[..., :, None] & known[..., None, :]
@@ -144,12 +148,15 @@ class Fit(Record):
         in_jax = is_traced((self, X, offset)) or any(
             isinstance(x, jax.Array) and x.dtype.kind not in "biu" for x in (self.coef, X, offset)
         )
-        coef = self.coef.reshape(-1, q).T
+        # A failed fit's NaN must not reach the gradient of an X that others share.
+        xp, coef = jnp if in_jax else np, self.coef.reshape(-1, q).T
+        failed, coef = xp.isnan(coef).any(axis=0).reshape(batch), xp.where(xp.isnan(coef), 0, coef)
         with standard_promotion():
             slopes = coef[int(self.intercept) :]
             eta = dot(X, slopes) if in_jax else np.asarray(X, coef.dtype) @ slopes
             eta = (eta + coef[0] if self.intercept else eta).reshape(len(X), *batch)
             eta = eta + offset.astype(eta.dtype)
-            if scale == "link":
-                return eta
-            return self.link.inverse(eta) if in_jax else on_host(Link.inverse, self.link, eta)
+            if scale == "response":
+                eta = xp.where(failed, 1, eta)
+                eta = self.link.inverse(eta) if in_jax else on_host(Link.inverse, self.link, eta)
+            return xp.where(failed, np.nan, eta)

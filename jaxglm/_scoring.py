@@ -31,10 +31,17 @@ class Fisher(Record):
     tol: float | None = static(default=None)
 
     def __post_init__(self) -> None:
-        if not (self.max_iter >= 1 and self.max_iter == int(self.max_iter)):
-            raise ValueError(f"max_iter must be a positive whole number, not {self.max_iter}.")
-        if self.tol is not None and not self.tol > 0:
-            raise ValueError(f"tol must be positive, not {self.tol}.")
+        check_stopping(self.max_iter, self.tol)
+
+    def tolerance(self, like: Array) -> float:
+        return self.tol or tolerances(like.dtype).step
+
+
+def check_stopping(max_iter: int, tol: float | None) -> None:
+    if not (max_iter >= 1 and max_iter == int(max_iter)):
+        raise ValueError(f"max_iter must be a positive whole number, not {max_iter}.")
+    if tol is not None and not tol > 0:
+        raise ValueError(f"tol must be positive, not {tol}.")
 
 
 class Schedule(NamedTuple):

@@ -15,7 +15,7 @@ from jaxglm._basis import Scaled
 from jaxglm._linalg import Factor, null_space, orthogonalize, solve
 from jaxglm._objective import Objective, unit_of
 from jaxglm._precision import dot
-from jaxglm._problem import Estimate, Problem, Settings, report
+from jaxglm._problem import Estimate, Outcome, Problem, Settings
 from jaxglm._scoring import Iterate, Schedule, score
 from jaxglm._separation import Separation, extend, limit_deviance, near_limit
 from jaxglm._start import null_intercept, typical_mean
@@ -41,19 +41,23 @@ class _Round(NamedTuple):
 def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Settings) -> Estimate:
     problem = problem.drawn(matrix.scale.dtype)
     design, likelihood = matrix.design, problem.likelihood
-    rows, nobs, _ = problem.data.fold(likelihood.family, matrix.usable)
+    rows, nobs = problem.data.rows(), problem.data.nobs()
+    shrinkage = problem.shrinkage(design, rows, matrix.scale, settings.intercept)
+    penalized = jnp.zeros_like(first.aliased) if shrinkage is None else shrinkage.penalized
     omit = jnp.zeros_like(first.aliased) if problem.omit is None else problem.omit
     present = rows.present.astype(nobs.dtype)
-    rank = orthogonalize(design, present, omit)
-    lost = null_space(rank, design, present, first.aliased)
+    # A penalized column is determined whatever the data are.
+    rank = orthogonalize(design, present, omit | penalized)
+    pinned = omit | (~rank.kept & ~penalized)
+    lost = null_space(rank, design, present, first.aliased | penalized)
     typical = typical_mean(likelihood, rows)
     search = Search.from_poisson(nobs) if likelihood.estimates_theta else None
-    cox_reid = uses_cox_reid(likelihood, nobs - rank.kept.sum())
-    guess, hint = (_unalias(rank, x * matrix.scale) for x in (first.coef, first.step))
+    cox_reid = uses_cox_reid(likelihood, nobs - (~pinned).sum())
+    guess, hint = (_unalias(rank, pinned, x * matrix.scale) for x in (first.coef, first.step))
     barrier = Barrier.first(typical, guess) if likelihood.has_edges else None
     unit = unit_of(likelihood, rows)
-    whole = Objective(design, likelihood, rows, ~rank.kept, unit, careful=True)
-    schedule = Schedule(problem.tol(nobs), problem.solver.max_iter, _SWEEPS_PER_ROUND)
+    whole = Objective(design, likelihood, rows, pinned, unit, shrinkage=shrinkage, careful=True)
+    schedule = Schedule(problem.solver.tolerance(nobs), problem.solver.max_iter, _SWEEPS_PER_ROUND)
 
     def objective_at(search: Search | None, barrier: Barrier | None) -> Objective:
         theta = None if search is None else search.theta
@@ -75,7 +79,7 @@ def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Set
             iterate.converged,
         )
         if search is not None:
-            search = search.turn(objective, iterate, cox_reid, state.going & solved)
+            search = search.turn(objective, coef, cox_reid, state.going & solved)
             solved &= search.settled
         status = jnp.where(solved, Status.CONVERGED, Status.NOT_CONVERGED)
         if barrier is not None:
@@ -119,7 +123,7 @@ def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Set
     coef, separation, yes = state.iterate.coef, state.separation, jnp.array(True)
     whole = objective_at(state.search, None)
     objective = separation.remainder(whole)
-    summary = objective.summary(coef)
+    summary = objective.summary(coef, coef.dtype)
     factor = objective.factor(summary.information, coef, yes)
     beyond = limit_deviance(separation, whole, coef)
     summary = summary._replace(deviance=summary.deviance + beyond, pearson=summary.pearson + beyond)
@@ -129,27 +133,24 @@ def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Set
     done &= jnp.isfinite(summary.deviance)
     separated = done & separation.rows.any()
     status = jnp.where(separated, Status.SEPARATED, state.status)
-    return report(
-        likelihood=likelihood,
+    return Outcome(
         summary=summary,
         coef=near_limit(separation, whole, coef) if likelihood.can_separate else coef,
         step=state.hint,
         root=jnp.where(on_edge, jnp.nan, factor.root),
-        scale=matrix.scale,
         theta=None if state.search is None else state.search.theta,
-        nobs=nobs,
         n_iter=state.iterate.n_iter,
         status=jnp.where(done, status, Status.NOT_CONVERGED),
-        aliased=~rank.kept,
+        pinned=pinned,
         diverged=separation.diverged & separated,
         confounded=(lost != 0).any(axis=1),
-    )
+    ).report(whole, matrix.scale, nobs)
 
 
-def _unalias(rank: Factor, coef: Array) -> Array:
+def _unalias(rank: Factor, pinned: Array, coef: Array) -> Array:
     """The coefficients that give the same linear predictor without the aliased columns."""
     coef = jnp.where(jnp.isfinite(coef).all(), coef, 0)
-    return jnp.where(rank.kept, coef - dot(rank.U, jnp.where(rank.kept, 0, coef)), 0)
+    return jnp.where(pinned, 0, coef - dot(rank.U, jnp.where(pinned, coef, 0)))
 
 
 def _start(whole: Objective, rank: Factor, guess: Array, typical: Array, intercept: bool) -> Array:
@@ -162,7 +163,5 @@ def _start(whole: Objective, rank: Factor, guess: Array, typical: Array, interce
         flat = flat.at[0].add(
             jnp.where(rank.kept[0], null_intercept(likelihood, shifted, typical), 0)
         )
-    values = lax.map(
-        lambda coef: whole.sweep(coef, jnp.array(True)).value, jnp.stack([guess, flat])
-    )
+    values = lax.map(lambda coef: whole.first_order(coef)[0], jnp.stack([guess, flat]))
     return jnp.where(values[0] <= jnp.nan_to_num(values[1], nan=jnp.inf), guess, flat)

@@ -42,6 +42,7 @@ def extend(
     """Look for more separated rows, among those that `step` moves out or `coef` has put far out."""
     design, rows, likelihood = whole.design, whole.rows, whole.likelihood
     limits = tolerances(coef.dtype)
+    held = whole.pinned if whole.shrinkage is None else whole.pinned | whole.shrinkage.penalized
     live = rows.present & ~known.rows
     eta = whole.predictor(coef)
     sign = jnp.where(rows.present, likelihood.limit(rows.y, eta)[1], 0)
@@ -53,8 +54,8 @@ def extend(
     def attempt(carry: tuple[Array, Array, Separation]) -> tuple[Array, Array, Separation]:
         tries, suspects, found = carry
         rest = jnp.where(live & ~suspects, 1, 0).astype(coef.dtype)
-        factor = orthogonalize(design, rest, whole.pinned)
-        null = null_space(factor, design, rest, whole.pinned)
+        factor = orthogonalize(design, rest, held)
+        null = null_space(factor, design, rest, held)
 
         def outwards(guess: Array) -> tuple[Array, Array]:
             direction = dot(null, guess)
@@ -71,7 +72,12 @@ def extend(
         against = -moves / design.matvec(known.direction)
         direction += 2 * jnp.where(known.rows, against, 0).max(initial=0) * known.direction
         direction += known.direction
-        new = Separation(known.rows | suspects, direction, ~factor.kept, (null != 0).any(axis=1))
+        new = Separation(
+            known.rows | suspects,
+            direction,
+            whole.pinned | (~factor.kept & ~held),
+            (null != 0).any(axis=1),
+        )
         return tries + 1, moved & (moved != suspects).any(), select(proved, new, found)
 
     def unsettled(carry: tuple[Array, Array, Separation]) -> Array:

@@ -50,7 +50,7 @@ class Slots:
         values = itertools.product(*(factor.values for factor in factors))
         return Slots(
             tuple(sum(c * s for c, s in zip(each, strides, strict=True)) for each in columns),
-            tuple(math.prod(each, start=np.float64(scale)) for each in values),
+            tuple(math.prod(each, start=np.asarray(scale, float)) for each in values),
             (factors[0].shape[0], math.prod(widths)),
         )
 

@@ -13,7 +13,6 @@ from jaxglm._likelihood import Likelihood
 from jaxglm._linalg import solve
 from jaxglm._objective import Objective
 from jaxglm._precision import tolerances
-from jaxglm._scoring import Iterate
 from jaxglm._tree import select
 
 ML_FROM_DF = 100  # "auto" uses maximum likelihood from this many residual degrees of freedom
@@ -39,9 +38,8 @@ class _Adjustment(NamedTuple):
     trend: Array  # its slope in 1 / theta that comes from the coefficients moving with theta
 
 
-def _adjustment(objective: Objective, state: Iterate, theta: Array) -> _Adjustment:
+def _adjustment(objective: Objective, coef: Array, theta: Array) -> _Adjustment:
     design, rows, likelihood = objective.design, objective.rows, objective.likelihood
-    coef = state.estimate
     eta = objective.predictor(coef)
     expected, observed = lax.map(lambda kind: objective.root(coef, kind), jnp.array([True, False]))
     variance = design.row_variances(expected)
@@ -85,10 +83,10 @@ class Search(NamedTuple):
         return Search.from_poisson(self.theta)._replace(theta=self.theta, origin=self.origin)
 
     def turn(
-        self, objective: Objective, state: Iterate, cox_reid: Array | None, active: Array
+        self, objective: Objective, coef: Array, cox_reid: Array | None, active: Array
     ) -> "Search":
         """Propose the next theta from a fit that has converged at the current one."""
-        best, found, largest = _best_theta(objective, state, self.theta, cox_reid, active)
+        best, found, largest = _best_theta(objective, coef, self.theta, cox_reid, active)
         first = jnp.isinf(self.origin)
         origin = jnp.where(first, 0.1 / largest, self.origin)
         position = jnp.log(1 / self.theta + origin)
@@ -114,18 +112,18 @@ class Search(NamedTuple):
 
 
 def _best_theta(
-    objective: Objective, state: Iterate, theta: Array, cox_reid: Array | None, active: Array
+    objective: Objective, coef: Array, theta: Array, cox_reid: Array | None, active: Array
 ) -> tuple[Array, Array, Array]:
     """The best theta at the means of a fit, whether it was found, and the largest mean."""
     rows, likelihood = objective.rows, objective.likelihood
-    eta = objective.predictor(state.estimate)
+    eta = objective.predictor(coef)
     mu = jnp.where(rows.present, likelihood.link.mean(eta).value, 0)
     typical = rows.average(mu)
     adjustment = _Adjustment(jnp.zeros_like(mu), jnp.zeros_like(typical))
     if cox_reid is not None:
         adjusted = lax.cond(
             any_lane(cox_reid & active),
-            lambda: _adjustment(objective, state, theta),
+            lambda: _adjustment(objective, coef, theta),
             lambda: adjustment,
         )
         adjustment = select(cox_reid, adjusted, adjustment)

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import numpy as np
 import pandas as pd
 from scipy import special
@@ -87,9 +88,7 @@ def compare_links(state: State, links: list[object] | None) -> pd.DataFrame:
     rows = {}
     for link in links:
         likelihood = Likelihood.of(family, link)  # type: ignore[arg-type]
-        parameters = "".join(
-            f"({float(value):g})" for value in vars(likelihood.link).values() if np.isscalar(value)
-        )
+        parameters = "".join(f"({value:g})" for value in jax.tree.leaves(likelihood.link))
         if (name := likelihood.link.name + parameters) in rows:
             continue
         fit = run(job_of(state.sample, likelihood, **state.options))

@@ -79,7 +79,7 @@ class Formula:
         values, functions = _names_in(factor.expr)
         for name in functions + [name for name in values if name not in table.names]:
             known = name in TRANSFORMS or name in _OWN or hasattr(builtins, name)
-            found = scope.get(name)
+            found: Any = scope.get(name)
             if name not in scope or (known and name in functions and not callable(found)):
                 if name in functions and not known:
                     raise ValueError(f"The formula calls {name!r}, which is not defined.")
@@ -116,10 +116,10 @@ class Formula:
         with np.errstate(all="ignore"):
             return stateful_eval(factor.expr, names, None, None, None)
 
-    def offset(self, frame: pd.DataFrame) -> np.ndarray | None:
+    def offset(self, frame: pd.DataFrame) -> np.ndarray:
         """The sum of the formula's offset() terms."""
         terms = [np.asarray(self.evaluate(factor, frame), float) for factor in self.offsets]
-        return np.sum(terms, axis=0) if terms else None
+        return np.sum(terms, axis=0)
 
     def _materialize(self, spec: Any, frame: pd.DataFrame, new: bool, **options: Any) -> Any:
         materializer = Materializer(self._typed(frame), self._context(), self.levels, new)

@@ -22,6 +22,7 @@ def glm(
     offset: Any = None,
     exposure: Any = None,
     trials: Any = None,
+    penalty: Any = None,
     solver: Any = None,
     start: Any = None,
     dtype: Any = None,
@@ -50,4 +51,6 @@ def glm(
     sample = from_formula(formula, data, scope, likelihood, given)
     if sample.data.y is None:
         raise ValueError(f'The formula needs a response, as in "y ~ x"; got {formula!r}.')
-    return Model(State.of(sample, likelihood, {"solver": solver, "dtype": dtype}, start))
+    return Model(
+        State.of(sample, likelihood, {"penalty": penalty, "solver": solver, "dtype": dtype}, start)
+    )

@@ -56,6 +56,7 @@ class Model:
         offset: Any = None,
         exposure: Any = None,
         trials: Any = None,
+        penalty: Any = None,
         solver: Any = None,
         start: Any = None,
         dtype: Any = None,
@@ -73,7 +74,11 @@ class Model:
         given = {"weights": weights, "freq_weights": freq_weights, "trials": trials}
         given |= {"offset": offset, "exposure": exposure}
         sample = from_arrays(X, y, names, bool(intercept), likelihood, given)
-        return Model(State.of(sample, likelihood, {"solver": solver, "dtype": dtype}, start))
+        return Model(
+            State.of(
+                sample, likelihood, {"penalty": penalty, "solver": solver, "dtype": dtype}, start
+            )
+        )
 
     def __repr__(self) -> str:
         sample, likelihood = self._state.sample, self._state.likelihood

@@ -29,7 +29,7 @@ class ModelBootstrap:
 
     >>> crab_model.bootstrap(key=0).table().round(1)
                estimate   se  lower  upper  n_failed  n_diverged
-    Intercept     -12.4  2.6  -17.5   -7.5         0           0
+    Intercept     -12.4  2.6  -17.6   -7.5         0           0
     width           0.5  0.1    0.3    0.7         0           0
     """
 

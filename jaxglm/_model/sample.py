@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from jaxglm._data import Data
-from jaxglm._families import Binomial
 from jaxglm._fit import run
 from jaxglm._inputs import enforce, numeric, prepare
 from jaxglm._likelihood import Likelihood
@@ -170,7 +169,7 @@ def _choose(arguments: dict[str, np.ndarray], complete: np.ndarray) -> tuple[np.
 def _response(values: Any, name: str, likelihood: Likelihood) -> tuple[np.ndarray, Any]:
     """The response as numbers, and the level that counts as a success if it was text."""
     column = plain(pd.Series(values))
-    if column.dtype.kind in "biuf" or not isinstance(likelihood.family, Binomial):
+    if column.dtype.kind in "biuf" or not likelihood.family.takes_trials:
         return numbers(f"The response `{name}`", column), True if column.dtype == bool else None
     codes, levels = pd.factorize(column, sort=True)
     if len(levels) != 2:

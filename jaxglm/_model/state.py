@@ -13,12 +13,12 @@ from scipy import special
 from jaxglm._calculus import with_curvature
 from jaxglm._data import Data
 from jaxglm._elementwise import on_host
-from jaxglm._families import Binomial, Gaussian
 from jaxglm._fit import run
 from jaxglm._inputs import prepare
 from jaxglm._intervals import checked_level
 from jaxglm._likelihood import Likelihood
 from jaxglm._model.sample import Sample
+from jaxglm._nll import density_weight
 from jaxglm._problem import Job
 from jaxglm._result import Fit
 from jaxglm._status import FitWarning, Status
@@ -172,10 +172,7 @@ class State:
         """As R's `logLik`; NaN for families with no density."""
         family, data, deviance = self.likelihood.family, self.sample.data, float(self.fit.deviance)
         repeats, weights = self.sample.repeats, self.weights
-        # Binomial trials and Gaussian weights belong to the density; other weights multiply it.
-        size = np.ones_like(weights)
-        if isinstance(family, Binomial | Gaussian):
-            size = weights if data.trials is None else data.trials
+        size = density_weight(family, data)
         size = np.where(size > 0, size, 1)
         copies = repeats * weights / size
         dispersion = deviance / copies.sum() if family.has_dispersion else 1.0

@@ -88,7 +88,7 @@ def summarize(state: State, table: pd.DataFrame, errors: str | None) -> Summary:
         ("Formula", sample.formula.text) if sample.formula else ("Response", sample.response)
     ]
     heading.append(("Family", f"{family.name}{power}, {fit.link.name}{exponent} link"))
-    if sample.success is not None and family.name.endswith("binomial") and family.means[1] == 1:
+    if sample.success is not None and family.takes_trials:
         heading.append(("Success", f"{sample.response} = {sample.success}"))
     heading += [
         (

@@ -1,0 +1,278 @@
+"""Links and families made from a single function."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxglm._calculus import log, log1p, magnitude, with_curvature, with_slope
+from jaxglm._families import Family
+from jaxglm._links import Link, Mean
+from jaxglm._precision import host_scope
+from jaxglm._tree import select, static
+
+Function = Callable[..., Array]
+Interval = tuple[float, float]
+
+_REAL: Interval = (-math.inf, math.inf)
+_DOMAINS = (_REAL, (0.0, math.inf), (-math.inf, 0.0))
+_PROBES = np.array(
+    [1e-300, 1e-100, 1e-30, 1e-6, 0.01, 0.1, 0.3, 1, 2, 5, 30, 600, 1e30, 1e100, 1e300]
+)
+
+
+def _probe(f: Function, domain: Interval) -> np.ndarray:
+    """The values of `f` across a domain, in order, which are NaN only where they overflow."""
+    lowest, highest = domain
+    x = np.concatenate([-_PROBES[::-1], _PROBES])
+    if math.isfinite(lowest) or math.isfinite(highest):
+        x = np.sort(np.concatenate([lowest + _PROBES, highest - _PROBES]))
+        x = x[(lowest < x) & (x < highest)]
+    try:
+        with host_scope():
+            values = np.asarray(jax.jit(f)(x))
+    except jax.errors.JAXTypeError as error:
+        raise ValueError(
+            "The function must be written with jax.numpy, and must not close over traced values."
+        ) from error
+    moderate = (np.abs(x) > 1e-7) & (np.abs(x) < 10)
+    return values * np.nan if np.isnan(values[moderate]).any() else values
+
+
+def _range_of(f: Function, domain: Interval) -> tuple[Interval, bool] | None:
+    """The interval that a monotone function covers, and whether it rises; None if it is not one."""
+    values = _probe(f, domain)
+    # Past an overflow, a formula such as exp(x) / (1 + exp(x)) gives NaN.
+    values = values[~np.isnan(values)]
+    pairs = [
+        (a, b)
+        for a, b in itertools.pairwise(values)
+        if not math.isclose(a, b, rel_tol=1e-9, abs_tol=1e-15)
+    ]
+    if not pairs or len({a < b for a, b in pairs}) > 1:
+        return None
+    rises = bool(pairs[0][0] < pairs[0][1])
+
+    def limit(outermost: float, before: float, unbounded: float) -> float:
+        settled = math.isclose(outermost, before, rel_tol=1e-9, abs_tol=1e-9)
+        return round(float(outermost), 9) + 0.0 if settled else unbounded
+
+    values = values if rises else values[::-1]
+    return (limit(values[0], values[1], -math.inf), limit(values[-1], values[-2], math.inf)), rises
+
+
+class CustomLink(Link):
+    function: Function = static(kw_only=True)
+    parameters: tuple[Any, ...] = ()
+    domain: Interval = static(default=_REAL)
+    means: Interval = static(default=(0.0, 1.0))  # type: ignore[misc]
+    rises: bool = static(default=True)
+    symmetric: bool = static(default=False)  # 1 - h(eta) = h(-eta), which has the tail's digits
+    name = "custom"
+
+    @property
+    def bounded(self) -> bool:  # type: ignore[override]
+        return self.domain != _REAL
+
+    @property
+    def has_units(self) -> bool:  # type: ignore[override]
+        return self.bounded
+
+    def predictor(self, mu: Array) -> Array:
+        return _inverted(self, mu)
+
+    def mean(self, eta: Array) -> Mean:
+        if not self.symmetric:
+            return _mean_of(self.function(eta, *self.parameters))
+        tail = _mean_of(self.function(-magnitude(eta), *self.parameters))
+        return select(eta < 0, tail, tail.mirrored())
+
+
+def _mean_of(mu: Array) -> Mean:
+    """A mean too close to 0 or 1 for its logarithm to be differentiated counts as being there."""
+    vanished, certain = jnp.abs(mu) < jnp.finfo(mu.dtype).tiny ** 0.45, mu == 1
+    log_mu = jnp.where(vanished, -jnp.inf, log(jnp.where(vanished, 1, mu)))
+    log_complement = jnp.where(certain, -jnp.inf, log1p(-jnp.where(certain, 0, mu)))
+    return Mean(mu - lax.stop_gradient(jnp.where(vanished, mu, 0)), log_mu, 1 - mu, log_complement)
+
+
+@jax.custom_jvp
+def _inverted(link: CustomLink, mu: Array) -> Array:
+    """Solve h(eta) = mu by bisection, on a scale that covers every magnitude."""
+    largest, small = jnp.finfo(mu.dtype).max ** 0.4, jnp.finfo(mu.dtype).tiny ** 0.4
+
+    def halve(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bracket
+        a, b = jnp.maximum(jnp.abs(low), small), jnp.maximum(jnp.abs(high), small)
+        geometric = jnp.sign(low + high) * jnp.sqrt(a) * jnp.sqrt(b)
+        middle = jnp.where(jnp.maximum(a, b) > 4 * jnp.minimum(a, b), geometric, (low + high) / 2)
+        middle = jnp.where((low < 0) & (high > 0), 0, middle)
+        value = link.function(middle, *link.parameters)
+        beyond = jnp.where(jnp.isnan(value), middle > 0, (value > mu) == link.rises)
+        return jnp.where(beyond, low, middle), jnp.where(beyond, middle, high)
+
+    bracket = tuple(jnp.full_like(mu, end).clip(-largest, largest) for end in link.domain)
+    eta = lax.fori_loop(0, jnp.finfo(mu.dtype).nmant + 16, halve, bracket)[1]
+    first, last = link.domain if link.rises else link.domain[::-1]
+    eta = jnp.where(mu == link.means[0], first, jnp.where(mu == link.means[1], last, eta))
+    return jnp.where((link.means[0] <= mu) & (mu <= link.means[1]), eta, jnp.nan)
+
+
+@_inverted.defjvp
+def _(primals: tuple[CustomLink, Array], tangents: tuple[CustomLink, Array]) -> tuple[Array, Array]:
+    (link, mu), eta = primals, _inverted(*primals)
+    inside = (link.means[0] < mu) & (mu < link.means[1])
+    safe = jnp.where(inside, eta, np.clip(0, link.domain[0] + 0.5, link.domain[1] - 0.5))
+    slope = with_slope(lambda eta: link.function(eta, *link.parameters), safe)[1]
+    shift = jax.jvp(lambda link: link.function(safe, *link.parameters), (link,), tangents[:1])[1]
+    return eta, jnp.where(inside, (tangents[1] - shift) / slope, 0)
+
+
+def link_from_inverse(h: Function, domain: Interval | None = None) -> CustomLink:
+    for candidate in _DOMAINS if domain is None else [(float(domain[0]), float(domain[1]))]:
+        if found := _range_of(h, candidate):
+            means, rises = found
+            symmetric = candidate == _REAL and means == (0, 1) and rises and _is_symmetric(h)
+            return CustomLink(
+                function=h, domain=candidate, means=means, rises=rises, symmetric=symmetric
+            )
+    raise ValueError("The inverse link must be monotone. Give the `domain` on which it is.")
+
+
+def _is_symmetric(h: Function) -> bool:
+    values = _probe(h, _REAL)
+    return bool(np.all(np.abs(np.nan_to_num(values + values[::-1], nan=1) - 1) < 1e-14))
+
+
+def link_from_cdf(cdf: Function, parameters: tuple[Any, ...]) -> CustomLink:
+    if parameters:
+        return CustomLink(function=cdf, parameters=parameters)
+    link = link_from_inverse(cdf)
+    if link.means != (0, 1) or not link.rises:
+        raise ValueError(
+            f"A distribution function rises from 0 to 1, but this covers {link.means}."
+        )
+    return link
+
+
+class _NaturalMean(NamedTuple):
+    """A `Mean` that also knows its natural parameter."""
+
+    value: Array
+    log: Array
+    complement: Array
+    log_complement: Array
+    natural: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _Derivative:
+    """b', as a value that is equal whenever b is the same, and so compiles once."""
+
+    b: Function
+
+    def __call__(self, theta: Array) -> Array:
+        return with_slope(self.b, theta)[1]
+
+
+class _CanonicalLink(CustomLink):
+    name = "canonical"
+
+    def mean(self, eta: Array) -> Mean:
+        return _NaturalMean(*super().mean(eta), eta)  # type: ignore[return-value]
+
+
+class CumulantFamily(Family):
+    """The family with log density (y theta - b(theta)) / dispersion + normalizer(y, dispersion)."""
+
+    b: Function = static()
+    link: CustomLink = static()
+    closed: tuple[bool, bool] = static()  # whether a response can lie at each end of the means
+    normalizer: Function | None = static()
+    has_dispersion: bool = static()  # type: ignore[misc]
+    name = "custom"
+
+    @property
+    def means(self) -> Interval:  # type: ignore[override]
+        return self.link.means
+
+    @property
+    def support(self) -> str:  # type: ignore[override]
+        (lowest, highest), (left, right) = self.means, self.closed
+        return f"must lie in {'[' if left else '('}{lowest:g}, {highest:g}{']' if right else ')'}"
+
+    @property
+    def canonical_link(self) -> Link:
+        return self.link
+
+    def supports(self, y: Any) -> Any:
+        (lowest, highest), (left, right) = self.means, self.closed
+        return (y >= lowest if left else y > lowest) & (y <= highest if right else y < highest)
+
+    def _natural(self, mean: Mean) -> Array:
+        own = isinstance(mean, _NaturalMean)
+        return mean.natural if own else _finite(self.link(mean.value), mean.value)  # type: ignore[attr-defined]
+
+    def _least_loss(self, y: Array) -> Array:
+        theta = lax.stop_gradient(_finite(self.link(y), y))
+        return self.b(theta) - y * theta
+
+    def loss(self, y: Array, mean: Mean) -> Array:
+        theta = self._natural(mean)
+        return self.b(theta) - y * theta
+
+    def half_deviance(self, y: Array, mean: Mean) -> Array:
+        return jnp.maximum(self.loss(y, mean) - self._least_loss(y), 0)
+
+    def variance(self, mean: Mean) -> Array:
+        return with_curvature(self.b, self._natural(mean))[2]
+
+    def information(self, mean: Mean, slope: Mean) -> Array:
+        if isinstance(slope, _NaturalMean):
+            return slope.value
+        variance = self.variance(mean)
+        return slope.value**2 / jnp.where(variance > 0, variance, jnp.inf)
+
+    def saturated(self, y: Array, dispersion: Array) -> Array | None:
+        if self.normalizer is None:
+            return y * jnp.nan
+        return self.normalizer(y, dispersion) - self._least_loss(y) / dispersion
+
+
+def _finite(theta: Array, y: Array) -> Array:
+    """A natural parameter far enough out to give the limit, and not so far that y theta cancels."""
+    far = jnp.where(y == 0, jnp.finfo(y.dtype).max ** 0.3, 40)
+    return jnp.where(jnp.isinf(theta), jnp.sign(theta) * far, theta)
+
+
+def family_from_cumulant(
+    b: Function, normalizer: Function | None, has_dispersion: bool, domain: Interval | None
+) -> CumulantFamily:
+    for candidate in _DOMAINS if domain is None else [(float(domain[0]), float(domain[1]))]:
+        found = _range_of(_Derivative(b), candidate)
+        if found and found[1] and not np.isnan(_probe(b, candidate)).all():
+            break
+    else:
+        raise ValueError("The cumulant function must be convex. Give the `domain` on which it is.")
+    link = _CanonicalLink(function=_Derivative(b), domain=candidate, means=found[0])
+
+    def attained(y: float, side: int) -> bool:
+        """Whether the loss of a response at this end of the means has a finite limit."""
+        if math.isinf(y):
+            return False
+        values = _probe(functools.partial(lambda y, theta: b(theta) - y * theta, y), candidate)[
+            ::side
+        ]
+        return bool(np.abs(values[np.isfinite(values)][:2]).max() < 50)
+
+    closed = attained(link.means[0], 1), attained(link.means[1], -1)
+    return CumulantFamily(
+        b=b, link=link, closed=closed, normalizer=normalizer, has_dispersion=has_dispersion
+    )

@@ -1,0 +1,64 @@
+"""Links and families made from one function give the built-in answers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy import special, stats
+from numpy.testing import assert_allclose
+
+import jaxglm
+from jaxglm import Family, Link
+
+from cases import HARD, hard_arguments
+from simulate import assert_same_fit, problem, quiet_fit
+
+PROBIT = Link.from_cdf(stats.norm.cdf)
+POISSON = Family.from_cumulant(jnp.exp, lambda y, dispersion: -special.gammaln(y + 1))
+BINOMIAL = Family.from_cumulant(jax.nn.softplus)
+GAMMA = Family.from_cumulant(lambda t: -jnp.log(-t), has_dispersion=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "custom"),
+    [
+        ("tail_probit_outlier", {"link": PROBIT}),
+        ("sep_tied_threshold", {"link": PROBIT}),
+        ("overshoot_logit", {"family": BINOMIAL, "link": None}),
+        ("zeros_one_level", {"family": POISSON, "link": None}),
+        ("finite_steep_decay", {"family": POISSON, "link": None}),
+        ("skew_gamma_log", {"family": GAMMA}),
+        ("start_gamma_inverse", {"link": Link.from_inverse(lambda eta: 1 / eta)}),
+    ],
+)
+def test_hard_inputs(name, custom):
+    arguments = hard_arguments(HARD[name])
+    assert_same_fit(quiet_fit(**arguments | custom), quiet_fit(**arguments))
+
+
+def test_what_is_derived_from_one_function():
+    assert (POISSON.means, BINOMIAL.means, GAMMA.means) == ((0, np.inf), (0, 1), (0, np.inf))
+    assert_allclose(POISSON.canonical_link(jnp.array([1e-9, 7.0])), np.log([1e-9, 7]), rtol=1e-6)
+    assert_allclose(jax.grad(PROBIT)(0.5), np.sqrt(2 * np.pi), rtol=1e-6)
+    X, y = problem("poisson")
+    with pytest.raises(ValueError, match=r"must lie in \(0, inf\)"):
+        jaxglm.fit(X, y, GAMMA)
+    with pytest.raises(ValueError, match="monotone"):
+        Link.from_inverse(jnp.sin)
+    with pytest.raises(ValueError, match="from 0 to 1"):
+        Link.from_cdf(jnp.tanh)
+    with pytest.raises(ValueError, match="convex"):
+        Family.from_cumulant(lambda t: -(t**2))
+
+
+def test_in_batches_formulas_and_the_bootstrap(crabs):
+    X, Y = problem("poisson", k=3)
+    assert_same_fit(jaxglm.fit(X, Y, POISSON), jaxglm.fit(X, Y[:, 2], "poisson"), 2)
+    ours, theirs = (jaxglm.glm("satellites ~ width", crabs, f) for f in (POISSON, "poisson"))
+    assert_allclose([ours.aic, ours.null_deviance], [theirs.aic, theirs.null_deviance])
+    assert_allclose(ours.cooks_distance, theirs.cooks_distance)
+    assert np.isnan(jaxglm.glm("has_satellite ~ width", crabs, BINOMIAL).aic)
+    ours, theirs = (
+        jaxglm.bootstrap(X, Y[:, 0], f, key=0, n_resamples=50) for f in (POISSON, "poisson")
+    )
+    assert_allclose(ours.conf_int(), theirs.conf_int())
