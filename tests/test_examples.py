@@ -1,0 +1,59 @@
+"""The scripts in examples/ run, and print what they should."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import jaxglm
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.fixture
+def run(capsys):
+    def printed(name):
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    return printed
+
+
+def decimals(text):
+    return [float(number) for number in re.findall(r"-?\d+\.\d+", text)]
+
+
+def test_every_example_has_a_test():
+    assert [
+        path.name for path in EXAMPLES.glob("*.py") if f"test_{path.stem}" not in globals()
+    ] == []
+
+
+def test_demo(run):
+    text = run("demo")
+    assert re.search(r"Intercept +-12\.3508.*\nwidth +0\.4972", text)
+    assert text.count("10,000 converged") == 2
+
+
+def test_influence(run, crabs):
+    text = run("influence")
+    change, se = decimals(text)
+    row = int(re.search(r"crab (\d+)", text)[1])
+    whole, rest = (
+        jaxglm.glm("has_satellite ~ width", rows, "binomial") for rows in (crabs, crabs.drop(row))
+    )
+    assert change == pytest.approx(rest.coef["width"] - whole.coef["width"], rel=0.1)
+    assert se == pytest.approx(whole.robust("HC0").se["width"], abs=1e-4)
+
+
+def test_tune_ridge(run):
+    alpha, deviance = decimals(run("tune_ridge"))
+    assert alpha == pytest.approx(0.234, rel=0.05)
+    assert deviance == pytest.approx(1.306, abs=0.002)
+
+
+def test_flax_last_layer(run):
+    pytest.importorskip("flax")
+    first, last, floor = decimals(run("flax_last_layer"))
+    assert last - floor < (first - floor) / 4
