@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxglm._calculus import with_curvature
 from jaxglm._data import Rows
-from jaxglm._design import Dense
+from jaxglm._design import Design
 from jaxglm._likelihood import Likelihood
 from jaxglm._precision import tolerances
 from jaxglm._status import Status
@@ -82,7 +82,7 @@ class Barrier(Record):
         )
 
     def lowered(
-        self, design: Dense, likelihood: Likelihood, rows: Rows, coef: Array
+        self, design: Design, likelihood: Likelihood, rows: Rows, coef: Array
     ) -> tuple["Barrier", Array, Array]:
         """From the optimum under this barrier: the next one, a status, and the optimum made valid.
 

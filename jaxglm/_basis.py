@@ -5,15 +5,19 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxglm._design import Dense
+from jaxglm._data import Rows
+from jaxglm._design import Dense, Design, scattered_rows
 from jaxglm._linalg import orthogonalize
 from jaxglm._precision import dot
+from jaxglm._streamed import Source, Streamed
+
+_CENTRING_ROWS = 4096
 
 
 class Scaled(NamedTuple):
     """The model matrix, with each column divided by a power of two: exact, and safe to square."""
 
-    design: Dense
+    design: Design
     scale: Array  # (q,) the divisors
     usable: Array  # (n,) which rows of X are finite
     present: Array  # (n,) which rows are kept; the others are zero
@@ -22,7 +26,7 @@ class Scaled(NamedTuple):
 class Basis(NamedTuple):
     """Well-conditioned columns Z = (X / scale - centre) T, which all the fits of a batch share."""
 
-    design: Dense
+    design: Design
     scale: Array  # (q,)
     centre: Array  # (q,)
     transform: Array | None  # (q, q) T; None for the identity
@@ -49,31 +53,50 @@ def _add_to_first(coef: Array, amount: Array) -> Array:
     return jnp.where(first, coef + amount, coef)
 
 
-def scaled(X: Array, present: Array, intercept: bool, chunk: int) -> Scaled:
-    # Multiplying by zero finds NaN and infinity with a sum, which is faster than `all`.
-    usable = (X * 0).sum(axis=1) == 0
-    present = present & usable
+def design_of(X: Array | Source, present: Array, intercept: bool, chunk: int) -> Design:
+    """The model matrix, with zeros in the rows that are not present."""
+    if isinstance(X, Source):
+        return X.design(present, intercept, chunk)
     columns = jnp.concatenate([jnp.ones((int(intercept), len(X)), X.dtype), X.T])
-    columns = jnp.where(present, columns, 0)
-    largest = jnp.abs(columns).max(axis=1)
+    return Dense(jnp.where(present, columns, 0), chunk=chunk)
+
+
+def scaled(X: Array | Source, present: Array, intercept: bool, chunk: int) -> Scaled:
+    # Multiplying by zero finds NaN and infinity with a sum, which is faster than `all`.
+    usable = jnp.ones(X.shape[0], bool) if isinstance(X, Source) else (X * 0).sum(axis=1) == 0
+    present = present & usable
+    design = design_of(X, present, intercept, chunk)
+    largest = design.largest(present)
     scale = jnp.where(largest > 0, largest / (2 * jnp.frexp(largest)[0]), 1)
-    return Scaled(Dense(columns / scale[:, None], chunk), scale, usable, present)
+    return Scaled(design.rescaled(scale), scale, usable, present)
 
 
 def shared_basis(matrix: Scaled, intercept: bool, kind: str) -> Basis:
-    """The columns as they are, centred, or orthonormal with aliased ones dropped in order."""
-    columns, present = matrix.design.columns, matrix.present.astype(matrix.scale.dtype)
-    size = jnp.maximum(present.sum(), 1)
-    norms = jnp.sqrt((columns**2).sum(axis=1))
-    movable = (jnp.arange(len(columns)) > 0) & (intercept and kind != "plain")
-    centre = jnp.where(movable, columns.sum(axis=1) / size, 0)
-    design = centred = matrix.design._replace(columns=columns - centre[:, None] * present)
+    """The columns as they are, centred, or with aliased ones dropped in order and orthonormal.
+
+    Only a dense matrix is made orthonormal, since others would lose their form.
+    """
+    design, present = matrix.design, matrix.present.astype(matrix.scale.dtype)
+    size, centre = jnp.maximum(present.sum(), 1), jnp.zeros_like(matrix.scale)
+    if intercept and kind != "plain":
+        # Any point among the rows will do, so a sample saves a pass over a streamed matrix.
+        few = design
+        if isinstance(design, Streamed):
+            few = design.take(scattered_rows(design.height, min(design.height, _CENTRING_ROWS)))
+        sums = few.rmatvec(jnp.ones(few.height, centre.dtype))
+        design, centre = design.centred((sums / jnp.maximum(sums[0], 1)).at[0].set(0))
+    squares, radius = _sizes(design, present)
+    norms = jnp.sqrt(squares + size * centre**2)
     transform, inverse, aliased, grain = None, None, norms == 0, norms
     if kind == "orthonormal":
-        factor = orthogonalize(centred, present, aliased, norms)
-        transform, aliased = factor.root * jnp.sqrt(size), ~factor.kept
-        design, grain = centred.times(transform), dot(norms, jnp.abs(transform))
-        inverse = dot(design.columns, centred.columns.T) / size
+        factor = orthogonalize(design, present, aliased, norms)
+        aliased = ~factor.kept
+        if isinstance(design, Dense):
+            transform = factor.root * jnp.sqrt(size)
+            centred, design = design, design.times(transform)
+            grain = dot(norms, jnp.abs(transform))
+            inverse = dot(design.columns, centred.columns.T) / size
+            squares, radius = _sizes(design, present)
     return Basis(
         design=design,
         scale=matrix.scale,
@@ -82,8 +105,21 @@ def shared_basis(matrix: Scaled, intercept: bool, kind: str) -> Basis:
         inverse=inverse,
         aliased=aliased,
         grain=grain / jnp.sqrt(size),
-        mean_squares=(design.columns**2).sum(axis=1) / size,
-        radius=jnp.sqrt((design.columns**2).sum(axis=0).max()),
+        mean_squares=squares / size,
+        radius=radius,
         usable=matrix.usable,
         size=size,
+    )
+
+
+def _sizes(design: Design, present: Array) -> tuple[Array, Array]:
+    """The columns' sums of squares, and the largest norm of a row."""
+
+    def sizes(part: Design, rows: Rows) -> tuple[Array, Array]:
+        squares = part.squared()
+        ones = jnp.ones(part.width, present.dtype)
+        return squares.rmatvec(rows.weights), jnp.sqrt(squares.matvec(ones).max())
+
+    return design.total(
+        sizes, Rows.weighing(present), lambda a, b: (a[0] + b[0], jnp.maximum(a[1], b[1]))
     )

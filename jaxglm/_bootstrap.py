@@ -14,7 +14,7 @@ from jaxglm._data import Data
 from jaxglm._engine import settings_for, solve
 from jaxglm._families import Family
 from jaxglm._fit import run
-from jaxglm._inputs import enforce, prepare, working_dtype
+from jaxglm._inputs import enforce, numeric, prepare, working_dtype
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import Link
 from jaxglm._precision import host_scope, libraries, standard_promotion
@@ -24,7 +24,7 @@ from jaxglm._replicates import Bootstrap, Plan, describe_resamples
 from jaxglm._resampling import KINDS, Units
 from jaxglm._result import Fit
 from jaxglm._status import FitWarning, Status
-from jaxglm._tree import is_traced
+from jaxglm._tree import is_sparse, is_traced
 from jaxglm._trouble import describe
 
 _arrange = jax.jit(Units.of, static_argnums=0)
@@ -71,10 +71,18 @@ def bootstrap(
     >>> result.coef.shape, result.conf_int()[1].round(1)
     ((2000, 2), array([0.3, 0.7]))
     """
-    data = Data(y, weights, freq_weights, offset, trials)
+    data = Data(numeric("y", y) if is_sparse(y) else y, weights, freq_weights, offset, trials)
     likelihood = Likelihood.of(family, link)
     job, to_jax = prepare(
-        X, data, likelihood, intercept, penalty=penalty, solver=solver, start=start, dtype=dtype
+        X,
+        data,
+        likelihood,
+        intercept,
+        penalty=penalty,
+        solver=solver,
+        start=start,
+        dtype=dtype,
+        batch=True,
     )
     result = resample(job, None, key, n_resamples, kind, cluster, strata)
     if not is_traced(result) and (trouble := describe(result.fit) + describe_resamples(result)):

@@ -20,6 +20,11 @@ class Rows(NamedTuple):
     weights: Array  # prior weights times frequency weights times trials
     offset: Array
 
+    @staticmethod
+    def weighing(values: Array) -> "Rows":
+        """Only to carry `values` through a sweep, as weights."""
+        return Rows(values, values, values)
+
     @property
     def present(self) -> Array:
         return self.weights > 0

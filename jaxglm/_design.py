@@ -1,8 +1,9 @@
 """The model matrix as an operator: X b, X'r and X'WX, a chunk of rows at a time."""
 
 import functools
+import itertools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,17 +19,168 @@ T = TypeVar("T")
 
 _TABLE_ENTRIES = 2**22  # the most column products to hold at once
 _TABLE_LANES = 4  # the fewest fits that repay building them
+_BAND = 96  # the fewest columns in a band of X'WX
 
 
-class Dense(Record):
+def _add(one: T, other: T) -> T:
+    return jax.tree.map(jnp.add, one, other)
+
+
+class Design(Record):
+    """All that the solvers ask of a model matrix of n rows and q columns.
+
+    An operator defines `width`, `height`, `part`, `take` and the changes of coordinates. The
+    products then follow from those of its parts, and it overrides the ones it can do faster.
+    """
+
+    chunk: int = static(kw_only=True, default=0)  # rows per piece of a sweep; 0 for all at once
+
+    @property
+    def width(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def height(self) -> int:
+        raise NotImplementedError
+
+    def part(self, start: Any, size: int) -> "Design":
+        """Consecutive rows, held in memory."""
+        raise NotImplementedError
+
+    def take(self, rows: Array) -> "Design":
+        """Any rows, held in memory."""
+        raise NotImplementedError
+
+    def rescaled(self, divisors: Array) -> "Design":
+        raise NotImplementedError
+
+    def centred(self, centre: Array) -> tuple["Design", Array]:
+        """With multiples of the intercept taken from other columns, and those that were taken."""
+        raise NotImplementedError
+
+    def matvec(self, coef: Array) -> Array:
+        return self._by_row(lambda part: part.matvec(coef))
+
+    def rmatvec(self, values: Array) -> Array:
+        return self.total(lambda part, rows: part.rmatvec(rows.weights), Rows.weighing(values))
+
+    def gram(self, weights: Array) -> Array:
+        rows = Rows.weighing(weights)
+        return self.for_gram().total(lambda part, rows: part.gram(rows.weights), rows)
+
+    def for_gram(self) -> Self:
+        """With chunks long enough to repay the q by q matrix that each yields."""
+        return self._replace(chunk=self.chunk and max(self.chunk, 4 * self.width))
+
+    def largest(self, like: Array) -> Array:
+        """(q,) The largest magnitude in each column. `like` is any `(n,)` array."""
+        return self.total(lambda part, _: part.largest(like), Rows.weighing(like), jnp.maximum)
+
+    def times(self, matrix: Array) -> "Design":
+        return Mapped(self, (matrix,), "times", chunk=self.chunk)
+
+    def absolute(self) -> "Design":
+        return Mapped(self, (), "absolute", chunk=self.chunk)
+
+    def squared(self) -> "Design":
+        return Mapped(self, (), "squared", chunk=self.chunk)
+
+    def row_variances(self, root: Array) -> Array:
+        """(n,) The diagonal of X R R' X'."""
+        return self.times(root).squared().matvec(jnp.ones(root.shape[1], root.dtype))
+
+    def variances(self, shares: Array) -> Array:
+        """(q,) The variance of each column, under weights that sum to 1."""
+        squares = self.squared().rmatvec(shares)
+        variances = self.spread(self.rmatvec(shares), shares)
+        noise = (64 * jnp.finfo(shares.dtype).eps) ** 2 * squares
+        return jnp.where(variances > noise, variances, 0)
+
+    def spread(self, centre: Array, weights: Array) -> Array:
+        """(q,) The weighted sums of squares about `centre`."""
+        rows = Rows.weighing(weights)
+        return self.total(lambda part, rows: part.spread(centre, rows.weights), rows)
+
+    def vectorized(self, rows: Rows) -> tuple["Design", Rows]:
+        """The same problem, with any absent rows added that make a sweep faster."""
+        return self, rows
+
+    def _chunks(self) -> tuple[int, int]:
+        """Their number and size. The last steps back to full size, and so repeats some rows."""
+        count = -(-self.height // (self.chunk or self.height))
+        return count, min(self.height, _whole_vectors(-(-self.height // count)))
+
+    def total(
+        self, f: Callable[["Design", Rows], T], rows: Rows, combine: Callable[[T, T], T] = _add
+    ) -> T:
+        """Sum `f` over chunks of rows, so that its intermediate arrays stay in cache."""
+        n, (count, size) = self.height, self._chunks()
+        if count == 1:
+            return f(self.part(0, n), rows)
+
+        @jax.jit
+        def piece(i: Array) -> T:
+            start = jnp.minimum(i * size, n - size)
+            some = Rows(*(lax.dynamic_slice_in_dim(x, start, size) for x in rows))
+            return f(self.part(start, size), some.without(start + jnp.arange(size) < i * size))
+
+        indices = jnp.arange(count)
+        zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(piece, indices[0]))
+        return lax.scan(lambda total, i: (combine(total, piece(i)), None), zero, indices)[0]
+
+    def _by_row(self, f: Callable[["Design"], Array]) -> Array:
+        n, (count, size) = self.height, self._chunks()
+        starts = jnp.minimum(jnp.arange(count) * size, n - size)
+        pieces = lax.map(lambda start: f(self.part(start, size)), starts)
+        return lax.dynamic_update_slice(pieces.ravel()[:n], pieces[-1], (n - size,))
+
+
+class Mapped(Design):
+    """What a method makes of each part of a design, computed when it is needed."""
+
+    design: Design
+    arguments: tuple[Array, ...]
+    method: str = static()
+
+    @property
+    def width(self) -> int:
+        return jax.eval_shape(lambda: self.part(0, 1)).width
+
+    @property
+    def height(self) -> int:
+        return self.design.height
+
+    def part(self, start: Any, size: int) -> Design:
+        return getattr(self.design.part(start, size), self.method)(*self.arguments)
+
+
+class Dense(Design):
     """A model matrix held in full."""
 
     columns: Array  # (q, n): with rows last, every product reads memory in order
-    chunk: int = static(default=0)  # rows per piece of a sweep; 0 for all at once
 
     @property
     def width(self) -> int:
         return self.columns.shape[0]
+
+    @property
+    def height(self) -> int:
+        return self.columns.shape[1]
+
+    def part(self, start: Any, size: int) -> "Dense":
+        whole = size == self.height
+        return Dense(
+            self.columns if whole else lax.dynamic_slice_in_dim(self.columns, start, size, axis=1)
+        )
+
+    def take(self, rows: Array) -> "Dense":
+        return Dense(self.columns[:, rows])
+
+    def rescaled(self, divisors: Array) -> Self:
+        return self._replace(columns=self.columns / divisors[:, None])
+
+    def centred(self, centre: Array) -> tuple[Self, Array]:
+        return self._replace(columns=self.columns - centre[:, None] * self.columns[0]), centre
 
     def matvec(self, coef: Array) -> Array:
         return dot(coef, self.columns)
@@ -39,61 +191,33 @@ class Dense(Record):
     def gram(self, weights: Array) -> Array:
         return _gram(self.columns, weights)
 
-    def times(self, matrix: Array) -> "Dense":
+    def largest(self, like: Array) -> Array:
+        return jnp.abs(self.columns).max(axis=1)
+
+    def times(self, matrix: Array) -> Self:
         return self._replace(columns=dot(matrix.T, self.columns))
 
-    def row_variances(self, root: Array) -> Array:
-        """(n,) The diagonal of X R R' X'."""
-        return (self.times(root).columns ** 2).sum(axis=0)
-
-    def absolute(self) -> "Dense":
+    def absolute(self) -> Self:
         return self._replace(columns=jnp.abs(self.columns))
 
-    def squared(self) -> "Dense":
+    def squared(self) -> Self:
         return self._replace(columns=self.columns**2)
 
-    def variances(self, shares: Array) -> Array:
-        """(q,) The variance of each column, under weights that sum to 1."""
-        centred = self.columns - self.rmatvec(shares)[:, None]
-        variances, squares = dot(centred**2, shares), dot(self.columns**2, shares)
-        return jnp.where(
-            variances > (64 * jnp.finfo(shares.dtype).eps) ** 2 * squares, variances, 0
-        )
+    def spread(self, centre: Array, weights: Array) -> Array:
+        return dot((self.columns - centre[:, None]) ** 2, weights)
 
-    def take(self, rows: Array) -> "Dense":
-        return Dense(self.columns[:, rows])
-
-    def part(self, start: Any, size: int) -> "Dense":
-        return Dense(lax.dynamic_slice_in_dim(self.columns, start, size, axis=1))
-
-    def vectorized(self, rows: Rows) -> tuple["Dense", Rows]:
-        """The same problem, with absent rows added so that a sweep is whole vectors."""
-        n = len(rows.weights)
+    def vectorized(self, rows: Rows) -> tuple[Design, Rows]:
+        n = self.height
         extra = (0, 0 if 0 < self.chunk < n else _whole_vectors(n) - n)
         design = self._replace(columns=jnp.pad(self.columns, ((0, 0), extra)))
         return design, Rows(*(jnp.pad(values, extra) for values in rows))
 
-    def total(self, f: Callable[["Dense", Rows], T], rows: Rows) -> T:
-        """Sum `f` over chunks of rows, so that its intermediate arrays stay in cache."""
-        n = len(rows.weights)
-        if not 0 < self.chunk < n:
-            return f(self, rows)
-        count = -(-n // self.chunk)
-        size = min(n, _whole_vectors(-(-n // count)))
 
-        @jax.jit
-        def piece(i: Array) -> T:
-            # The last chunk steps back to full size, and drops the rows it has seen already.
-            start = jnp.minimum(i * size, n - size)
-            some = Rows(*(lax.dynamic_slice_in_dim(x, start, size) for x in rows))
-            return f(self.part(start, size), some.without(start + jnp.arange(size) < i * size))
-
-        def add(total: T, i: Array) -> tuple[T, None]:
-            return jax.tree.map(jnp.add, total, piece(i)), None
-
-        indices = jnp.arange(count)
-        zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(piece, indices[0]))
-        return lax.scan(add, zero, indices)[0]
+def scattered_rows(n: int, count: int) -> Array:
+    """One row from each of `count` equal runs, in no pattern that sorted data could share."""
+    index, run = jnp.arange(count, dtype=jnp.uint32), n // count
+    within = ((index * np.uint32(2654435769)) >> 8) * 2.0**-24 * run  # by the golden ratio
+    return (index * run + within.astype(jnp.uint32)).astype(jnp.int32)
 
 
 def _whole_vectors(rows: int) -> int:
@@ -103,7 +227,17 @@ def _whole_vectors(rows: int) -> int:
 
 
 def _plain_gram(columns: Array, weights: Array) -> Array:
-    return dot(columns * weights[None], columns.T)
+    """Wide ones by bands of the lower triangle, which saves nearly half the products."""
+    q = len(columns)
+    count = min(q // _BAND, 6)
+    if count < 2:
+        return dot(columns * weights[None], columns.T)
+    bands = [
+        jnp.pad(dot(columns[a:b] * weights[None], columns[:b].T), ((0, 0), (0, q - b)))
+        for a, b in itertools.pairwise(q * i // count for i in range(count + 1))
+    ]
+    lower = jnp.concatenate(bands)
+    return jnp.where(jnp.tri(q, dtype=bool), lower, lower.T)
 
 
 _gram = custom_vmap(_plain_gram)

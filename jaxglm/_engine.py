@@ -20,9 +20,11 @@ from jaxglm._problem import Estimate, Job, Problem, Settings
 from jaxglm._scoring import Fisher
 from jaxglm._second_pass import second_pass
 from jaxglm._status import Status
+from jaxglm._streamed import Source
 from jaxglm._tree import select
 
 _WARM_UP = 2**18  # rows times fits, from which float32 sweeps repay compiling a second loop
+_LARGE = 2**24  # multiplications in one curvature
 _TYPICAL_RESAMPLES = 2048
 
 _compiled = functools.partial(jax.jit, static_argnames="settings")
@@ -42,7 +44,7 @@ def settings_for(job: Job) -> Settings:
     count = _TYPICAL_RESAMPLES if resampling else job.n_fits or 1
     basis: Literal["plain", "centred", "orthonormal"] = "orthonormal"
     descent = isinstance(problem.solver, Descent)
-    covariance = not isinstance(problem.solver, Descent) or problem.solver.wants_covariance(q)
+    covariance = problem.solver.wants_covariance(q)
     if problem.omit is not None:
         basis = "plain"
     elif problem.penalty is not None or not covariance:
@@ -51,7 +53,8 @@ def settings_for(job: Job) -> Settings:
         basis = "centred"  # enough for most single fits, and the second pass takes the others
     lanes, chunk = blocking(n, q, count)
     warm_up = job.n_fits is not None and wide and n * count >= _WARM_UP and not descent
-    return Settings(job.intercept, basis, warm_up, chunk, lanes, resampling, covariance)
+    large = job.n_fits is None and n * q * q >= _LARGE and wide and not descent
+    return Settings(job.intercept, basis, warm_up, large, chunk, lanes, resampling, covariance)
 
 
 def _kept(estimate: Estimate, settings: Settings) -> Estimate:
@@ -109,6 +112,7 @@ def _second_block(
 def _solve_on_host(job: Job) -> Estimate:
     """Fit NumPy data. The second pass is compiled only if some fit needs it."""
     X, problem, settings = job.X, job.problem, settings_for(job)
+    X = jax.device_put(X) if isinstance(X, Source) else X
     if job.n_fits is None:
         alone = _first_alone(X, problem, settings)
         if settings.covariance and np.asarray(alone.status) == Status.NOT_CONVERGED:

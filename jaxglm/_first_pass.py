@@ -11,7 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxglm._basis import Basis
+from jaxglm._data import Rows
 from jaxglm._descent import Descended, Descent, descend
+from jaxglm._design import scattered_rows
 from jaxglm._linalg import alias_floor, conjugate_gradients, eliminate, solve
 from jaxglm._objective import Objective, Summary, unit_of
 from jaxglm._precision import tolerances
@@ -29,6 +31,7 @@ Minimizer = Callable[[Objective, T, Array], tuple[T, Array, Array]]
 
 _MAX_SWEEPS = 25
 _MAX_TURNS = 12
+_LARGE_PERIOD = 8
 
 
 def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
@@ -110,7 +113,7 @@ def _start(basis: Basis, objective: Objective, problem: Problem, settings: Setti
     typical = typical_mean(likelihood, rows)
     if settings.intercept:
         return basis.from_scaled(zeros.at[0].set(1)) * null_intercept(likelihood, rows, typical)
-    if settings.basis != "orthonormal":
+    if basis.transform is None:
         return zeros
     # The closest that these columns come to a constant mean.
     target = jnp.where(rows.present, likelihood.link(typical) - rows.offset, 0)
@@ -169,6 +172,10 @@ def _scoring(
             objective, _with_curvature(basis, objective, state, problem), active, sparing
         )
         schedule = schedule if problem.likelihood.estimates_theta else sparing
+    elif settings.large:
+        schedule = schedule._replace(period=_LARGE_PERIOD, stale=1e-3, max_sweeps=2 * _MAX_SWEEPS)
+        if problem.start is None:
+            state = _from_subsample(objective, state, active, schedule)
 
     def minimize(
         objective: Objective, state: Iterate, active: Array
@@ -176,7 +183,7 @@ def _scoring(
         if rough:
             return state, state.coef, close
         state = state.resumed() if problem.likelihood.estimates_theta else state
-        state = score(objective, state, active, schedule)
+        state = score(objective._replace(coarse=settings.large), state, active, schedule)
         return state, state.estimate, state.converged
 
     return state, minimize
@@ -210,6 +217,28 @@ def _warm_up(
         rough.resumed()._replace(length=0 * rough.length, step=rough.step), state.coef.dtype
     )
     return select(jnp.isfinite(rough.value), moved, state), rough.converged
+
+
+def _from_subsample(
+    objective: Objective, state: Iterate, active: Array, schedule: Schedule
+) -> Iterate:
+    """A start and a curvature from a fit to a few of the rows, if there are enough of them."""
+    n, q = objective.design.height, objective.design.width
+    count = max(n // 24, 100 * q)
+    if count > n // 6:
+        return state
+    at = scattered_rows(n, count)
+    rows = Rows(*(values[at] for values in objective.rows))
+    rows = rows._replace(weights=rows.weights * objective.rows.weights.sum() / rows.weights.sum())
+    design = objective.design.take(at)._replace(chunk=objective.design.chunk)
+    few = objective._replace(design=design, rows=rows, coarse=True)
+    found = score(
+        few, state, active, schedule._replace(tol=3e-3, period=1, stale=0.0, max_sweeps=9)
+    )
+    start = Iterate.at(found.estimate)._replace(
+        root=found.root, drift=jnp.ones_like(found.size), expected=found.expected
+    )
+    return select(found.converged, start, state)
 
 
 def _alternate(

@@ -10,6 +10,7 @@ from jaxglm._objective import Objective
 from jaxglm._precision import dot, standard_promotion
 from jaxglm._problem import Job
 from jaxglm._resampling import as_trials
+from jaxglm._tree import cast
 
 
 @jax.jit
@@ -19,8 +20,8 @@ def acceleration(job: Job, aliased: Array, gradients: Array) -> Array:
 
     `gradients` is `(m, q)`, and the problem's `start` is the estimate.
     """
-    X, problem = job.X, job.in_jax(job.X.dtype).problem
-    resampler = problem.resampler
+    X, resampler = job.X, cast(job.problem.resampler, job.X.dtype)
+    problem = job.problem._replace(resampler=None).drawn(X.dtype)
     assert resampler is not None
     likelihood, units = problem.likelihood.at_theta(resampler.theta), resampler.units
     matrix = scaled(X, problem.data.present, job.intercept, blocking(*job.shape, 1).chunk)

@@ -1,5 +1,6 @@
 """Turning a caller's arguments into a problem, or into an error that names what is wrong."""
 
+import math
 import warnings
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxglm._coded import sparse_source
 from jaxglm._data import Data
 from jaxglm._descent import Descent
 from jaxglm._likelihood import Likelihood
@@ -15,13 +17,21 @@ from jaxglm._penalties import ElasticNet
 from jaxglm._problem import Job, Problem
 from jaxglm._scoring import Fisher
 from jaxglm._status import FitWarning
-from jaxglm._tree import is_traced
+from jaxglm._streamed import Strided
+from jaxglm._tree import is_sparse, is_traced
+
+_SMALL_SPARSE = 2**20  # entries, up to which a dense matrix is faster
+_STREAMED = 2**21  # entries of X, from which a single fit reads it in place
+_STREAMED_IN_BATCH = 2**25  # the same for a batch, which repays a copy in better coordinates
+MAX_COEFFICIENTS = 16_384  # for solvers that hold several q by q matrices, of 2 GB each at most
 
 
 def numeric(name: str, values: Any) -> Any:
     """A JAX array as it is, and anything else as a NumPy array of real numbers."""
     if isinstance(values, list | tuple) and is_traced(values):
         values = jnp.asarray(values)
+    if is_sparse(values):
+        values = values.toarray()
     if isinstance(values, np.ma.MaskedArray):
         values = np.ma.filled(values.astype(float), np.nan)
     try:
@@ -36,6 +46,14 @@ def numeric(name: str, values: Any) -> Any:
     return array
 
 
+def matrix(name: str, values: Any) -> Any:
+    """`numeric`, but a large SciPy sparse matrix stays sparse."""
+    if not is_sparse(values) or values.ndim != 2 or math.prod(values.shape) <= _SMALL_SPARSE:
+        return numeric(name, values)
+    numeric(name, np.empty(0, values.dtype))
+    return values
+
+
 def prepare(
     X: Any,
     data: Data,
@@ -46,13 +64,17 @@ def prepare(
     solver: Any = None,
     start: Any = None,
     dtype: DTypeLike | None = None,
+    batch: bool = False,
 ) -> tuple[Job, bool]:
-    """The job, and whether its results are to be JAX arrays even if it runs on the host."""
-    X = numeric("X", X)
+    """The job, and whether its results are to be JAX arrays even if it runs on the host.
+
+    `batch` says that it will be fitted many times, though its arguments ask for one fit.
+    """
+    X = matrix("X", X)
     if X.ndim != 2:
         hint = " For a single predictor, pass X[:, None]." if X.ndim == 1 else ""
         raise ValueError(f"`X` must have shape (n, p), not {X.shape}.{hint}")
-    n, q = len(X), X.shape[1] + intercept
+    n, q = X.shape[0], X.shape[1] + intercept
     if n == 0:
         raise ValueError("`X` is empty: there are no rows to fit.")
     if q == 0:
@@ -61,7 +83,7 @@ def prepare(
         raise ValueError("`y` is required.")
     check_trials(data, likelihood)
     data = Data(*(per_row(name, values, n) for name, values in data._asdict().items()))
-    data = jax.tree.map(lambda x: x.T, data)
+    data = jax.tree.map(lambda x: x.T.tocsr() if is_sparse(x) else x.T, data)
     if start is not None:
         start = numeric("start", start)
         if start.ndim not in (1, 2) or start.shape[-1] != q:
@@ -72,14 +94,39 @@ def prepare(
     likelihood = _numeric_leaves("family", likelihood)
     problem = Problem(data, likelihood, *_checked_method(solver, penalty, X.shape[1]), start)
     job = Job(X, problem, _count(problem), bool(intercept))
+    if q > MAX_COEFFICIENTS and problem.solver.wants_covariance(q):
+        raise ValueError(
+            f"The model is too large: it has {q:,} coefficients, and the limit is "
+            f"{MAX_COEFFICIENTS:,}. Use solver=jaxglm.Descent(), or jaxglm.path for a lasso."
+        )
 
     dtype, returns_jax = _dtype(X, problem, dtype)
     if returns_jax and not all(map(_in_host_memory, jax.tree.leaves(job))):
         return job.in_jax(dtype), True
-    job = jax.tree.map(np.asarray, job)
+    job = jax.tree.map(lambda x: x if is_sparse(x) else np.asarray(x), job)
+    job = job._replace(X=_canonical(X)) if is_sparse(X) else job
     check_values(job)
+    return job._replace(X=_held(job.X, dtype, batch or job.n_fits is not None)), returns_jax
+
+
+def _canonical(X: Any) -> Any:
+    """By rows, with one entry for each place, and without changing the caller's matrix."""
+    X = X.tocsr()
+    if not X.has_canonical_format:
+        X = X.copy()
+        X.sum_duplicates()
+    return X
+
+
+def _held(X: Any, dtype: np.dtype, batch: bool) -> Any:
+    """X in the form that its design operator is made from."""
+    if is_sparse(X):
+        return sparse_source(X, dtype)
+    readable = X.dtype.isnative and X.dtype.itemsize <= 8
+    if readable and X.size >= (_STREAMED_IN_BATCH if batch else _STREAMED):
+        return Strided.of(X, dtype)
     # A view: JAX remembers the dtype with which it has traced an array object.
-    return job._replace(X=np.asarray(X, dtype).view()), returns_jax
+    return np.asarray(X, dtype).view()
 
 
 def check_trials(data: Data, likelihood: Likelihood) -> None:
@@ -121,10 +168,10 @@ def _numeric_leaves(name: str, record: Any) -> Any:
 def per_row(name: str, values: Any, n: int) -> Any:
     if values is None:
         return None
-    array = numeric(name, values)
+    array = (matrix if name == "y" else numeric)(name, values)
     if array.ndim == 0 and name != "y":
         return array.reshape(1).repeat(n)
-    if array.ndim not in (1, 2) or len(array) != n:
+    if array.ndim not in (1, 2) or array.shape[0] != n:
         raise ValueError(
             f"`{name}` must have shape ({n},) or ({n}, k) to match the {n} rows of X, "
             f"not {array.shape}."
@@ -135,7 +182,7 @@ def per_row(name: str, values: Any, n: int) -> Any:
 def _count(problem: Problem) -> int | None:
     """The number of fits that the arguments ask for."""
     arrays = problem.data._asdict() | {"start": problem.start}
-    counts = {name: len(x) for name, x in arrays.items() if x is not None and x.ndim == 2}
+    counts = {name: x.shape[0] for name, x in arrays.items() if x is not None and x.ndim == 2}
     parameters = vars(problem.likelihood.family) | (
         vars(problem.penalty) if problem.penalty else {}
     )
@@ -196,14 +243,15 @@ def check_values(job: Job) -> None:
     if not present.any():
         raise ValueError("There are no rows to fit: every row has zero weight or zero trials.")
     with np.errstate(over="ignore", invalid="ignore"):
-        suspect = not np.isfinite(X.sum())
-    if suspect:
-        bad = np.argwhere(~np.isfinite(X) & present[:, None])
-        if len(bad):
-            row, column = bad[0]
+        suspect = X.dtype.kind == "f" and not np.isfinite((X.data if is_sparse(X) else X).sum())
+        # A row's sum may also overflow, so each suspect is looked at.
+        suspects = ~np.isfinite(np.ravel(X.sum(axis=1))) & present if suspect else []
+    for row in np.flatnonzero(suspects):
+        values = numeric("X", X[[row]])[0]
+        if not (finite := np.isfinite(values)).all():
             raise ValueError(
-                f"`X` must be finite, not NaN or infinite, but row {row}, column {column} is "
-                f"{X[row, column]}. Drop the row, or give it zero weight."
+                f"`X` must be finite, not NaN or infinite, but row {row}, column {finite.argmin()} "
+                f"is {values[finite.argmin()]}. Drop the row, or give it zero weight."
             )
     if job.n_fits is not None:
         shared = Data(*(x if x is not None and x.ndim == 1 else None for x in data))
@@ -211,7 +259,7 @@ def check_values(job: Job) -> None:
         data = shared._replace(y=None) if shared.trials is not data.trials else shared
     for rule in data.rules(problem.likelihood.family):
         values, subject = getattr(data, rule.argument), f"`{rule.argument}`"
-        enforce(f"{subject} {rule.text}", rule.holds | ~present, values, range(len(X)))
+        enforce(f"{subject} {rule.text}", rule.holds | ~present, values, range(X.shape[0]))
 
 
 def enforce(rule: str, holds: np.ndarray, values: np.ndarray, labels: Any) -> None:

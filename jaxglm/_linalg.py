@@ -1,7 +1,7 @@
 """Factor X'WX in column order, to the accuracy of a QR decomposition when that is needed.
 
-All of it is matrix products and `lax` loops. That keeps to what a design operator offers, and
-avoids batched LAPACK calls, which deadlock on JAX 0.10.2 when two threads make them at once.
+It keeps to the products that a design operator offers. LAPACK is given only one large matrix at a
+time, since its batched calls deadlock on JAX 0.10.2 when two threads make them at once.
 """
 
 import functools
@@ -11,15 +11,17 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import sequential_vmap
 
 from jaxglm._data import Rows
-from jaxglm._design import Dense
+from jaxglm._design import Design
 from jaxglm._lanes import any_lane
 from jaxglm._precision import dot, tolerances
 from jaxglm._tree import select
 
 _MAX_ROUNDS = 6
 _WIDEST_PANEL = 24  # the most columns that are faster to eliminate one by one
+_LAPACK = 256  # columns
 _NOISE = 100  # rounding errors in a Gram matrix, in units of eps
 
 
@@ -55,7 +57,9 @@ def eliminate(gram: Array, skip: Array, floor: Array | float = 0.0) -> Factor:
     eps = tolerances(gram.dtype).eps
     diagonal = jnp.abs(jnp.diagonal(gram))
     least = jnp.where(skip, jnp.inf, jnp.maximum(floor, _NOISE * eps * diagonal))
-    U, pivots = _unpack((_by_columns if len(gram) <= _WIDEST_PANEL else _by_panels)(gram, least))
+    q = len(gram)
+    method = _by_columns if q <= _WIDEST_PANEL else _by_panels if q < _LAPACK else _by_cholesky
+    U, pivots = _unpack(method(gram, least))
     error = eps * dot(diagonal, U**2) / jnp.abs(pivots)
     return Factor(U, pivots, pivots > least, error)
 
@@ -112,6 +116,26 @@ def _by_panels(gram: Array, least: Array) -> Array:
     return lax.fori_loop(0, count, step, jnp.pad(gram, (0, extra)))[:q, :q]
 
 
+@sequential_vmap
+def _by_cholesky(gram: Array, least: Array) -> Array:
+    """`_by_panels` at a third of the cost, unless a column must be passed over."""
+    identity = jnp.eye(len(gram), dtype=gram.dtype)
+    # A column of zeros is passed over at no cost.
+    used = jnp.isfinite(least) | (jnp.diagonal(gram) != 0)
+    lower = lax.linalg.cholesky(jnp.where(used, gram, identity), symmetrize_input=False)
+    diagonal = jnp.diagonal(lower)
+
+    def inverted() -> Array:
+        U = lax.linalg.triangular_solve(
+            lower, identity * diagonal, left_side=True, lower=True, transpose_a=True
+        )
+        return jnp.where(identity == 1, jnp.where(used, diagonal**2, 0), U)
+
+    return lax.cond(
+        jnp.all(~used | (diagonal**2 > least)), inverted, lambda: _by_panels(gram, least)
+    )
+
+
 def alias_floor(U: Array, norms: Array) -> Array:
     """(q,) The pivots below which columns of X U are no more than rounding in X itself.
 
@@ -157,12 +181,14 @@ def refine(gram: Array, regram: Callable[[Array], Array], skip: Array, norms: Ar
     return lax.while_loop(lambda state: any_lane(state.unsure), round_, first).factor
 
 
-def orthogonalize(design: Dense, weights: Array, skip: Array, norms: Array | None = None) -> Factor:
+def orthogonalize(
+    design: Design, weights: Array, skip: Array, norms: Array | None = None
+) -> Factor:
     """The factor of X'WX, with columns that depend on earlier ones left out."""
-    rows = Rows(weights, weights, weights)
+    rows = Rows.weighing(weights)
 
     def gram(U: Array | None) -> Array:
-        return design.total(
+        return design.for_gram().total(
             lambda part, some: (part if U is None else part.times(U)).gram(some.weights), rows
         )
 
@@ -170,7 +196,7 @@ def orthogonalize(design: Dense, weights: Array, skip: Array, norms: Array | Non
     return refine(first, gram, skip, jnp.sqrt(jnp.diagonal(first)) if norms is None else norms)
 
 
-def null_space(factor: Factor, design: Dense, weights: Array, ignored: Array) -> Array:
+def null_space(factor: Factor, design: Design, weights: Array, ignored: Array) -> Array:
     """(q, q) Directions that move no row that has weight, with rounding residue set to zero."""
     null = jnp.where(factor.kept | ignored, 0, factor.U)
     norms = jnp.sqrt(design.squared().rmatvec(weights))
@@ -181,7 +207,7 @@ def null_space(factor: Factor, design: Dense, weights: Array, ignored: Array) ->
 
 
 def conjugate_gradients(
-    design: Dense, weights: Array, ridge: Any, root: Array | None, free: Array, vector: Array
+    design: Design, weights: Array, ridge: Any, root: Array | None, free: Array, vector: Array
 ) -> Array:
     """(X'WX + diag(ridge))^-1 vector, on the `free` columns and with no q by q matrix of its own.
 

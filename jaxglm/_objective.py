@@ -1,5 +1,6 @@
 """What the scoring loop minimizes: the weighted loss of one fit, as a function of coefficients."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxglm._barrier import Barrier
 from jaxglm._data import Rows
-from jaxglm._design import Dense
+from jaxglm._design import Design
 from jaxglm._families import Binomial
 from jaxglm._lanes import any_lane
 from jaxglm._likelihood import Likelihood
@@ -40,7 +41,7 @@ class Summary(NamedTuple):
 
 
 class Objective(Record):
-    design: Dense
+    design: Design
     likelihood: Likelihood
     rows: Rows
     pinned: Array  # (q,) coefficients that stay where they are
@@ -50,6 +51,7 @@ class Objective(Record):
     shrinkage: Shrinkage | None = None
     careful: bool = static(default=False)  # whether to factor the curvature to full accuracy
     by_slope: bool = static(default=False)  # whether to leave the value at zero, saving its logs
+    coarse: bool = static(default=False)  # whether to sum the curvature of a sweep in float32
 
     def predictor(self, coef: Array) -> Array:
         return self.design.matvec(coef) + self.rows.offset
@@ -72,19 +74,33 @@ class Objective(Record):
         The curvature is zero unless `fresh`, and None if that is known beforehand.
         """
 
-        def sums(part: Dense, rows: Rows) -> Sweep:
+        def sums(fresh: Array | bool, part: Design, rows: Rows) -> Sweep:
             terms = self._expansion(rows.y, part.matvec(coef) + rows.offset, expected)
             loss, slope, weights = map(rows.weighted, terms)
-            gram = (part if basis is None else part.times(basis)).gram
+
+            def gram(weights: Array) -> Array:
+                if self.coarse:
+                    return _coarse_gram(part, weights)
+                return (part if basis is None else part.times(basis)).gram(weights)
+
             if isinstance(fresh, bool):
                 curvature = gram(weights) if fresh else None
             else:
-                zeros = jnp.zeros((part.width, part.width), coef.dtype)
                 curvature = lax.cond(fresh, gram, lambda _: zeros, weights)
             value = jnp.zeros((), coef.dtype) if self.by_slope else loss.sum()
             return Sweep(value, -part.rmatvec(slope), curvature)
 
-        sweep = self.design.total(sums, self.rows)
+        def total(fresh: Array | bool) -> Sweep:
+            design = self.design if fresh is False else self.design.for_gram()
+            return design.total(functools.partial(sums, fresh), self.rows)
+
+        zeros = jnp.zeros((len(coef), len(coef)), coef.dtype)
+        if self.coarse and not isinstance(fresh, bool):  # adding zeros for each chunk would tell
+            sweep = lax.cond(
+                fresh, lambda: total(True), lambda: total(False)._replace(curvature=zeros)
+            )
+        else:
+            sweep = total(fresh)
         if self.shrinkage is None:
             return sweep
         value = sweep.value + (0 if self.by_slope else self.shrinkage.value(coef))
@@ -136,7 +152,7 @@ class Objective(Record):
         """`information` is the dtype in which to sum it, or None to leave it out."""
         likelihood, zero = self.likelihood, jnp.zeros((), coef.dtype)
 
-        def sums(part: Dense, rows: Rows) -> Summary:
+        def sums(part: Design, rows: Rows) -> Summary:
             eta = likelihood.inside(part.matvec(coef) + rows.offset)
             pearson, gram = zero, None
             if likelihood.family.has_dispersion:
@@ -149,11 +165,19 @@ class Objective(Record):
                 _deviance(likelihood, rows, eta) if deviance else zero, pearson, score, gram
             )
 
-        total = self.design.total(sums, self.rows)
+        total = (self.design if information is None else self.design.for_gram()).total(
+            sums, self.rows
+        )
         ridge = 0 if self.shrinkage is None else self.shrinkage.l2 * coef
         return total._replace(
             score=total.score - ridge, information=self._ridged(total.information)
         )
+
+
+def _coarse_gram(part: Design, weights: Array) -> Array:
+    largest = jnp.abs(weights).max()  # they may lie beyond the range of float32
+    part, weights = cast((part, weights / jnp.where(largest > 0, largest, 1)), jnp.float32)
+    return largest * part.gram(weights).astype(largest.dtype)
 
 
 def _deviance(likelihood: Likelihood, rows: Rows, eta: Array) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxglm._data import Rows
-from jaxglm._design import Dense
+from jaxglm._design import Design
 from jaxglm._tree import Record, is_traced, static
 
 
@@ -58,7 +58,7 @@ class ElasticNet(Record):
                     raise ValueError(f"`{name}` must be {rule}, not {value}.")
         vars(self)["has_l1"] = is_traced(self.l1_ratio) or bool(np.any(self.l1_ratio))
 
-    def shrinkage(self, design: Dense, rows: Rows, scale: Array, intercept: bool) -> Shrinkage:
+    def shrinkage(self, design: Design, rows: Rows, scale: Array, intercept: bool) -> Shrinkage:
         """For a design whose columns are those of X divided by `scale`, centred or not."""
         total, unit = rows.weights.sum(), 1 / scale
         if self.standardize:

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxglm._data import Data, Rows
 from jaxglm._descent import Descent
-from jaxglm._design import Dense
+from jaxglm._design import Design
 from jaxglm._likelihood import Likelihood
 from jaxglm._objective import Objective, Summary
 from jaxglm._penalties import ElasticNet, Shrinkage
@@ -18,7 +18,8 @@ from jaxglm._precision import dot
 from jaxglm._resampling import Resampler
 from jaxglm._scoring import Fisher
 from jaxglm._status import Status
-from jaxglm._tree import Record, cast, static
+from jaxglm._streamed import Source, Strided
+from jaxglm._tree import Record, cast, is_sparse, static
 
 
 class Problem(NamedTuple):
@@ -43,7 +44,7 @@ class Problem(NamedTuple):
         return problem._replace(data=data)
 
     def shrinkage(
-        self, design: Dense, rows: Rows, scale: Array, intercept: bool
+        self, design: Design, rows: Rows, scale: Array, intercept: bool
     ) -> Shrinkage | None:
         penalty = self.penalty
         return None if penalty is None else penalty.shrinkage(design, rows, scale, intercept)
@@ -65,7 +66,11 @@ class Problem(NamedTuple):
 
     def take(self, at: Any) -> "Problem":
         """Some fits of a batch, with what they share."""
-        return jax.tree.map(lambda x, axis: x if axis is None else x[at], self, self.axes)
+        return jax.tree.map(lambda x, axis: x if axis is None else _rows(x, at), self, self.axes)
+
+
+def _rows(values: Any, at: Any) -> Any:
+    return values[at].toarray() if is_sparse(values) else values[at]
 
 
 class Job(Record):
@@ -89,8 +94,11 @@ class Job(Record):
         return self._replace(problem=self.problem._replace(**changes))
 
     def in_jax(self, dtype: DTypeLike) -> "Job":
+        X = self.X.array() if isinstance(self.X, Strided) else self.X
+        if isinstance(X, Source) or any(map(is_sparse, (X, *self.problem.data))):
+            raise ValueError("SciPy sparse data cannot be mixed with traced or device arrays.")
         data = jax.tree.map(lambda x: jnp.asarray(x, dtype), self.problem.data)
-        return cast(self._replace(X=jnp.asarray(self.X, dtype)).changed(data=data), dtype)
+        return cast(self._replace(X=jnp.asarray(X, dtype)).changed(data=data), dtype)
 
 
 class Settings(NamedTuple):
@@ -99,6 +107,7 @@ class Settings(NamedTuple):
     intercept: bool
     basis: Literal["plain", "centred", "orthonormal"]  # of the first pass
     warm_up: bool = False  # whether its early sweeps are in float32
+    large: bool = False  # whether it is one fit, whose curvature is dear enough to use sparingly
     chunk: int = 0  # rows per piece of a sweep
     lanes: int = 1  # fits per block
     lean: bool = False  # whether only the coefficients and their standard errors are wanted

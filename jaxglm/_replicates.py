@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxglm import _intervals
-from jaxglm._batching import progress
+from jaxglm._basis import design_of
+from jaxglm._batching import blocking, progress
 from jaxglm._data import Data
 from jaxglm._influence import acceleration
 from jaxglm._precision import host_scope, libraries, standard_promotion
@@ -50,11 +51,8 @@ class Plan(Record):
 
     def resampling_job(self) -> Job:
         """For one response: its resamples, which start from its fit and with its curvature."""
-        fit, offset = self.fit, self.job.problem.data.offset
-        xp, eta = libraries(fit.coef)[0], None
-        if self.kind == "parametric":
-            with np.errstate(all="ignore"):
-                eta = fit.predict(self.job.X, 0 if offset is None else offset, scale="link")
+        fit, xp = self.fit, libraries(self.fit.coef)[0]
+        eta = xp.asarray(_predictor(self.job, fit.coef)) if self.kind == "parametric" else None
         resampler = Resampler(self.key, self.units, eta, fit.dispersion, fit.theta, self.kind)
         root = None if fit.root is None else xp.nan_to_num(fit.root)
         return self.job.changed(start=xp.nan_to_num(fit.coef), root=root, resampler=resampler)
@@ -81,6 +79,14 @@ class Plan(Record):
         if method == "studentized" and (self.fit.root is None or penalized):
             raise ValueError('Studentized intervals need standard errors. Use "percentile".')
         return method
+
+
+@jax.jit
+@standard_promotion()
+def _predictor(job: Job, coef: Any) -> Any:
+    data, chunk = job.problem.data, blocking(*job.shape, 1).chunk
+    eta = design_of(job.X, data.present, job.intercept, chunk).matvec(coef)
+    return eta if data.offset is None else eta + data.offset.astype(eta.dtype)
 
 
 @jax.jit

@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxglm._elementwise import on_host
-from jaxglm._inputs import numeric, per_row
+from jaxglm._inputs import matrix, numeric, per_row
 from jaxglm._links import Link
 from jaxglm._precision import dot, standard_promotion
 from jaxglm._status import Status
@@ -138,12 +138,14 @@ class Fit(Record):
             raise ValueError(
                 "This fit had an offset, so `predict` needs one. Pass offset=0 for none."
             )
-        X, (*batch, q) = numeric("X", X), self.coef.shape
+        X, (*batch, q) = matrix("X", X), self.coef.shape
         if X.ndim != 2 or X.shape[1] != q - self.intercept:
             raise ValueError(f"`X` must have shape (m, {q - self.intercept}), not {X.shape}.")
-        offset = per_row("offset", 0 if offset is None else offset, len(X))
+        offset = per_row("offset", 0 if offset is None else offset, X.shape[0])
         if offset.shape[1:] not in ((), tuple(batch)):
-            raise ValueError(f"`offset` must have shape {(len(X), *batch)}, not {offset.shape}.")
+            raise ValueError(
+                f"`offset` must have shape {(len(offset), *batch)}, not {offset.shape}."
+            )
         offset = offset.reshape(offset.shape + (1,) * (1 + len(batch) - offset.ndim))
         in_jax = is_traced((self, X, offset)) or any(
             isinstance(x, jax.Array) and x.dtype.kind not in "biu" for x in (self.coef, X, offset)
@@ -153,8 +155,8 @@ class Fit(Record):
         failed, coef = xp.isnan(coef).any(axis=0).reshape(batch), xp.where(xp.isnan(coef), 0, coef)
         with standard_promotion():
             slopes = coef[int(self.intercept) :]
-            eta = dot(X, slopes) if in_jax else np.asarray(X, coef.dtype) @ slopes
-            eta = (eta + coef[0] if self.intercept else eta).reshape(len(X), *batch)
+            eta = dot(numeric("X", X), slopes) if in_jax else (X @ slopes).astype(coef.dtype)
+            eta = (eta + coef[0] if self.intercept else eta).reshape(len(offset), *batch)
             eta = eta + offset.astype(eta.dtype)
             if scale == "response":
                 eta = xp.where(failed, 1, eta)

@@ -33,6 +33,9 @@ class Fisher(Record):
     def __post_init__(self) -> None:
         check_stopping(self.max_iter, self.tol)
 
+    def wants_covariance(self, q: int) -> bool:
+        return True
+
     def tolerance(self, like: Array) -> float:
         return self.tol or tolerances(like.dtype).step
 

@@ -44,6 +44,10 @@ class Record:
         return record
 
 
+class Stored(Record):
+    """A caller's data, which stay in their own dtype and are converted a part at a time."""
+
+
 def select(condition: Array, if_true: T, if_false: T) -> T:
     """`where` on two trees of the same structure."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
@@ -53,10 +57,18 @@ def cast(tree: T, dtype: DTypeLike) -> T:
     """Convert the floating leaves of a tree."""
 
     def convert(leaf: Any) -> Any:
-        floating = jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
-        return jnp.asarray(leaf, dtype) if floating else leaf
+        kept = is_stored(leaf) or not jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+        return leaf if kept else jnp.asarray(leaf, dtype)
 
-    return jax.tree.map(convert, tree)
+    def is_stored(node: Any) -> bool:
+        return isinstance(node, Stored)
+
+    return jax.tree.map(convert, tree, is_leaf=is_stored)
+
+
+def is_sparse(values: Any) -> bool:
+    """Whether this is a SciPy sparse array or matrix, without the wait to import that module."""
+    return hasattr(values, "tocsr")
 
 
 def is_traced(tree: Any) -> bool:

@@ -1,5 +1,6 @@
 """Saying what went wrong with a fit, where, and what to do about it."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,7 +59,7 @@ def describe(
     names = names or coefficient_names(fit)
 
     def columns(mask: np.ndarray) -> str:
-        return listing([names[j] for j in np.flatnonzero(mask.reshape(-1, q).any(axis=0))])
+        return listing(list(itertools.compress(names, mask.reshape(-1, q).any(axis=0))))
 
     remedy = "Raise the solver's max_iter, or try another start or link."
     if fit.coef.dtype == np.float32:
@@ -70,8 +71,8 @@ def describe(
         if affected.any():
             where = ""
             if status.ndim:
-                at = np.flatnonzero(affected)
-                which = listing(list(at) if responses is None else [responses[i] for i in at])
+                at = np.flatnonzero(affected).tolist()
+                which = listing(at if responses is None else [responses[i] for i in at])
                 plural = "s" * (len(at) > 1)
                 where = f"{len(at)} of {status.size} fits (response{plural} {which}). "
             paragraphs.append(where + advice.format(**details))
