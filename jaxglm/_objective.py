@@ -86,7 +86,7 @@ class Objective(Record):
             if isinstance(fresh, bool):
                 curvature = gram(weights) if fresh else None
             else:
-                curvature = lax.cond(fresh, gram, lambda _: zeros, weights)
+                curvature = lax.cond(fresh, gram, lambda _: zeros(), weights)
             value = jnp.zeros((), coef.dtype) if self.by_slope else loss.sum()
             return Sweep(value, -part.rmatvec(slope), curvature)
 
@@ -94,10 +94,10 @@ class Objective(Record):
             design = self.design if fresh is False else self.design.for_gram()
             return design.total(functools.partial(sums, fresh), self.rows)
 
-        zeros = jnp.zeros((len(coef), len(coef)), coef.dtype)
+        zeros = functools.partial(jnp.zeros, (len(coef), len(coef)), coef.dtype)
         if self.coarse and not isinstance(fresh, bool):  # adding zeros for each chunk would tell
             sweep = lax.cond(
-                fresh, lambda: total(True), lambda: total(False)._replace(curvature=zeros)
+                fresh, lambda: total(True), lambda: total(False)._replace(curvature=zeros())
             )
         else:
             sweep = total(fresh)

@@ -59,7 +59,7 @@ def describe(
     names = names or coefficient_names(fit)
 
     def columns(mask: np.ndarray) -> str:
-        return listing(list(itertools.compress(names, mask.reshape(-1, q).any(axis=0))))
+        return listing(list(itertools.compress(names, np.ravel(mask.reshape(-1, q).any(0)))))
 
     remedy = "Raise the solver's max_iter, or try another start or link."
     if fit.coef.dtype == np.float32:
