@@ -20,12 +20,18 @@ from jaxglm._scoring import Fisher
 from jaxglm._status import FitWarning, Status
 
 if TYPE_CHECKING:
+    from jaxglm._model.batch import ModelBatch
     from jaxglm._model.glm import glm
     from jaxglm._model.model import Model
     from jaxglm._model.resamples import ModelBootstrap
 
 # These need pandas, which is slow to import, so they are loaded on first use.
-_LAZY = {"glm": "_model.glm", "Model": "_model.model", "ModelBootstrap": "_model.resamples"}
+_LAZY = {
+    "glm": "_model.glm",
+    "Model": "_model.model",
+    "ModelBatch": "_model.batch",
+    "ModelBootstrap": "_model.resamples",
+}
 
 __all__ = [
     "Bootstrap",
@@ -37,6 +43,7 @@ __all__ = [
     "FitWarning",
     "Link",
     "Model",
+    "ModelBatch",
     "ModelBootstrap",
     "NegativeBinomial",
     "Status",

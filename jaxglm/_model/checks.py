@@ -10,8 +10,9 @@ from scipy import special
 from jaxglm._families import Binomial
 from jaxglm._fit import run
 from jaxglm._likelihood import Likelihood
+from jaxglm._model.matrix import joined
 from jaxglm._model.state import State, job_of, settled_deviance
-from jaxglm._model.wald import tail_probability
+from jaxglm._model.tails import tail_probability
 
 _POSITIVE = ("log", "identity", "sqrt")
 _SUITABLE_LINKS = {
@@ -40,11 +41,11 @@ def overdispersion(state: State) -> pd.Series:
 def link_test(state: State) -> pd.Series:
     eta = state.eta
     squared = (eta - eta.mean()) ** 2 if state.sample.intercept else eta**2
-    larger = state.refit(X=state.sample.with_column(squared))
+    larger = state.refit(X=joined(state.sample.X, squared[:, None]))
     change = settled_deviance(state.fit) - settled_deviance(larger)
     df = state.fit.df_resid - larger.df_resid
     df_test = larger.df_resid if np.isfinite(state.df_test) else np.inf
-    statistic, pvalue = tail_probability(change / larger.dispersion, df, df_test)
+    statistic, pvalue, _ = tail_probability(change / larger.dispersion, df, df_test)
     return pd.Series({"statistic": statistic, "df": df, "pvalue": pvalue}, dtype=float)
 
 
@@ -96,7 +97,7 @@ def compare_links(state: State, links: list[object] | None) -> pd.DataFrame:
         change = np.abs(other.rows.mean - state.rows.mean)
         rows[name] = {
             "deviance": float(settled_deviance(fit)),
-            "aic": 2 * (other.n_parameters - other.loglik) + 0 * float(settled_deviance(fit)),
+            "aic": other.criterion(2) + 0 * float(settled_deviance(fit)),
             "mean_change": np.average(change, weights=state.sample.repeats),
             "max_change": change.max(),
             "status": fit.status.name,

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 
 from jaxglm._model.formula import Term
 from jaxglm._model.sample import Sample
 from jaxglm._model.state import State, settled_deviance
-from jaxglm._model.wald import tail_probability
+from jaxglm._model.tails import tail_probability
 
 
 def _without(state: State, dropped: Sequence[Sequence[Term]]) -> tuple[np.ndarray, np.ndarray]:
@@ -23,18 +26,15 @@ def _without(state: State, dropped: Sequence[Sequence[Term]]) -> tuple[np.ndarra
     return settled_deviance(fits), fits.df_resid
 
 
-def _table(
-    names: list[str],
-    df: np.ndarray,
-    change: np.ndarray,
-    scale: float,
-    state: State,
-    **rest: np.ndarray,
-) -> pd.DataFrame:
-    statistic, pvalue = tail_probability(change / np.float64(scale), df, state.df_test)
-    columns = {"df": np.round(df).astype(int), "deviance": change.clip(0), **rest}
-    index = pd.Index(names, name="term")
-    return pd.DataFrame(columns | {"statistic": statistic, "pvalue": pvalue}, index)
+def _columns(df: Any, change: Any, scale: Any, state: State, **rest: Any) -> dict[str, Any]:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        tail = tail_probability(change / np.asarray(scale, float), df, state.df_test)
+    return {"df": np.round(df).astype(int), "deviance": change.clip(0), **rest, **tail._asdict()}
+
+
+def _table(names: list[str], columns: dict[str, Any]) -> pd.DataFrame:
+    shown = {k: np.atleast_1d(v) for k, v in columns.items() if k not in ("log_pvalue", "status")}
+    return pd.DataFrame(shown, pd.Index(names, name="term"))
 
 
 def sequential(state: State) -> pd.DataFrame:
@@ -44,7 +44,9 @@ def sequential(state: State) -> pd.DataFrame:
     df_resid = np.append(df_resid, fit.df_resid)
     names = [term.name for term in terms]
     rest = {"df_resid": df_resid[1:], "resid_deviance": deviance[1:]}
-    return _table(names, -np.diff(df_resid), -np.diff(deviance), fit.dispersion, state, **rest)
+    return _table(
+        names, _columns(-np.diff(df_resid), -np.diff(deviance), fit.dispersion, state, **rest)
+    )
 
 
 def single_deletions(state: State) -> pd.DataFrame:
@@ -57,30 +59,47 @@ def single_deletions(state: State) -> pd.DataFrame:
         scale = fit.deviance / fit.df_resid if fit.df_resid > 0 else math.nan
     names, change = [term.name for term in outermost], deviance - settled_deviance(fit)
     rest = {"df_resid": df_resid, "resid_deviance": deviance}
-    return _table(names, df_resid - fit.df_resid, change, scale, state, **rest)
+    return _table(names, _columns(df_resid - fit.df_resid, change, scale, state, **rest))
 
 
 def comparison(one: State, other: State) -> pd.DataFrame:
-    if repr(one.likelihood) != repr(other.likelihood):
-        raise ValueError(
-            "The models differ in family or link, so neither is nested. Compare by AIC."
-        )
     check_same_rows(one.sample, other.sample)
     if not np.array_equal(one.y, other.y):
         raise ValueError("The models were fitted to different responses, or to different rows.")
     small, large = sorted((one, other), key=lambda state: state.rank)
+    _check_same_likelihood(small, large)
     check_nested(small.sample, large.sample)
-    change = settled_deviance(small.fit) - settled_deviance(large.fit)
-    if large.likelihood.estimates_theta:
+    name = "comparison" if large.sample.formula is None else large.sample.formula.text
+    return _table([name], likelihood_ratio(small, large))
+
+
+def likelihood_ratio(small: State, large: State) -> dict[str, Any]:
+    """The test of nested models, for one response or for a block of them."""
+    _check_same_likelihood(small, large)
+    fit, status = large.fit, small.fit.status
+    change = settled_deviance(small.fit) - settled_deviance(fit)
+    adjusted = np.isfinite(large.df_test)
+    if large.likelihood.estimates_theta and not adjusted.all():
         # Deviances under different thetas cannot be compared; log-likelihoods can.
         change = 0 * change + 2 * (large.loglik - small.loglik)
-    name = "comparison" if large.sample.formula is None else large.sample.formula.text
-    rest = {
-        "df_resid": np.array([large.fit.df_resid]),
-        "resid_deviance": np.array([large.fit.deviance]),
-    }
-    df = np.array([large.rank - small.rank])
-    return _table([name], df, np.array([change]), large.fit.dispersion, large, **rest)
+    if large.likelihood.estimates_theta and adjusted.any():
+        # Cox-Reid likelihoods of different designs cannot be compared either. As in any F test,
+        # the larger model's estimate of the spread serves both.
+        held = replace(small, fit=small.fit._replace(theta=fit.theta)).refit()
+        change = np.where(adjusted, settled_deviance(held) - settled_deviance(fit), change)
+        status = np.where(adjusted, held.status, status)
+    rest = {"df_resid": fit.df_resid, "resid_deviance": fit.deviance}
+    columns = _columns(large.rank - small.rank, change, fit.dispersion, large, **rest)
+    return columns | {"status": np.maximum(status, fit.status)}
+
+
+def _check_same_likelihood(one: State, other: State) -> None:
+    a, b = (jax.tree.leaves(state.likelihood) for state in (one, other))
+    forms = {jax.tree.structure(state.likelihood) for state in (one, other)}
+    if len(forms) > 1 or not all(map(np.array_equal, a, b)):
+        raise ValueError(
+            "The models differ in family or link, so neither is nested. Compare by AIC."
+        )
 
 
 def check_same_rows(one: Sample, other: Sample) -> None:
@@ -98,13 +117,11 @@ def check_same_rows(one: Sample, other: Sample) -> None:
 
 def check_nested(small: Sample, large: Sample) -> None:
     """Regress a random linear predictor of the small model on the columns of the large one."""
-    spread = small.row_spread()
+    spread = small.row_spread
     coef = np.random.default_rng(0).uniform(1, 2, len(spread)) / np.where(spread > 0, spread, 1)
-    offsets = [0 if sample.data.offset is None else sample.data.offset for sample in (small, large)]
-    target = small.times(small.X, coef) + offsets[0] - offsets[1]
-    if np.linalg.norm(target - large.times(large.X, large.regress(target))) > 1e-7 * np.linalg.norm(
-        target
-    ):
+    target = small.predictor(small.X, coef) + small.offset - large.offset
+    residual = target - large.predictor(large.X, large.regress(target).coef)
+    if np.linalg.norm(residual) > 1e-7 * np.linalg.norm(target):
         raise ValueError(
             "Neither model is nested in the other, so a likelihood-ratio test does not apply. "
             "Compare them by AIC."

@@ -55,7 +55,9 @@ def effects(state: State) -> Iterator[Effect]:
 
     def average(name: str, level: object) -> tuple[float, np.ndarray]:
         X = with_value(name, pd.Series([level], dtype=frame[name].dtype).repeat(len(frame)).array)
-        mean, slope, _ = on_host(inverse_with_slopes, link, sample.times(X, coef) + state.offset)
+        mean, slope, _ = on_host(
+            inverse_with_slopes, link, sample.predictor(X, coef) + sample.offset
+        )
         return share @ mean, sample.transposed_times(X, share * slope)
 
     _, slope, curvature = on_host(inverse_with_slopes, link, state.eta)

@@ -1,8 +1,7 @@
 """`Model`: a fitted GLM with names, tests and diagnostics."""
 
-import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,21 +11,20 @@ from jaxglm._bootstrap import resample
 from jaxglm._families import Family
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import Link
-from jaxglm._model import checks, deviance_tests, plots, prediction, wald
+from jaxglm._model import deviance_tests, plots, prediction, wald
+from jaxglm._model.diagnostics import Diagnostics
+from jaxglm._model.estimability import warn_if_not_estimable
 from jaxglm._model.margins import effects
 from jaxglm._model.profile import profile_limits
 from jaxglm._model.resamples import ModelBootstrap
-from jaxglm._model.residuals import residuals
 from jaxglm._model.sample import NewRows, from_arrays
-from jaxglm._model.state import State, job_of
+from jaxglm._model.state import State, job_of, require_wald
 from jaxglm._model.summary import Summary, summarize
 from jaxglm._replicates import describe_resamples
-from jaxglm._result import Fit
 from jaxglm._status import FitWarning, Status
-from jaxglm._wald import log_pvalue
 
 
-class Model:
+class Model(Diagnostics):
     """A fitted model, from `glm` or `Model.from_arrays`. Nothing is computed until asked for.
 
     Per-coefficient results are pandas objects of length q, in which aliased columns are NaN.
@@ -88,120 +86,29 @@ class Model:
             f"{self.nobs} observations, {self.status.name}>"
         )
 
-    @property
-    def _covariance(self) -> wald.Covariance:
-        return self._robust or wald.model_based(self._state)
+    def _covariance(self, what: str) -> wald.Covariance:
+        require_wald(self._state, what)
+        return self._robust or wald.model_based(self.fit)
 
     def _by_coefficient(self, values: Any) -> pd.Series:
         return pd.Series(np.where(self.fit.aliased, np.nan, values), self._state.sample.names)
 
-    def _by_row(self, values: Any) -> pd.Series:
-        return pd.Series(values, self._state.sample.labels)
+    def _by_fit(self, values: Any) -> float:
+        return float(values)
 
-    def _by_likelihood(self, what: str) -> State:
-        if self._robust is not None:
-            raise ValueError(
-                f"{what} rests on the likelihood, and would ignore the robust covariance. Use "
-                "test() or Wald intervals, or call it on the model before robust()."
-            )
-        return self._state
+    def _computed(self, f: Callable[[State], Any]) -> float:
+        return float(f(self._state))
 
-    @property
-    def fit(self) -> Fit:
-        """The array layer's result, with the model's own covariance."""
-        return self._state.fit
-
-    @property
-    def coef(self) -> pd.Series:
-        """`(q,)` The estimates."""
-        return self._by_coefficient(self.fit.coef)
-
-    @property
-    def se(self) -> pd.Series:
-        """`(q,)` Standard errors."""
-        se = self.fit.se if self._robust is None else np.linalg.norm(self._robust.root, axis=1)
-        return self._by_coefficient(se + 0 * self.fit.se)
-
-    @property
-    def statistic(self) -> pd.Series:
-        """`(q,)` Wald statistics: t if the dispersion is estimated, else z."""
-        return self.coef / self.se
-
-    @property
-    def pvalue(self) -> pd.Series:
-        """`(q,)` Two-sided p-values."""
-        return self._by_coefficient(np.exp(log_pvalue(self.statistic.to_numpy(), self.fit.df_test)))
+    def _count(self, values: float) -> float:
+        return int(values) if values.is_integer() else values
 
     @property
     def cov(self) -> pd.DataFrame:
-        """`(q, q)` The covariance of the estimates."""
-        root, names = self._covariance.root + 0 * self.fit.se[:, None], self._state.sample.names
-        return pd.DataFrame(root @ root.T, names, names)
-
-    @property
-    def nobs(self) -> float:
-        """The number of observations: rows used, or the sum of their frequency weights."""
-        return _whole(self._state.nobs)
-
-    @property
-    def rank(self) -> int:
-        """The number of coefficients that are not aliased."""
-        return self._state.rank
-
-    @property
-    def df_resid(self) -> float:
-        """Residual degrees of freedom, `nobs - rank`."""
-        return self.nobs - self.rank
-
-    @property
-    def df_null(self) -> float:
-        """Residual degrees of freedom of the null model."""
-        return self.nobs - self._state.sample.intercept
-
-    @property
-    def deviance(self) -> float:
-        """The residual deviance, not divided by the dispersion."""
-        return float(self.fit.deviance)
-
-    @property
-    def null_deviance(self) -> float:
-        """The deviance with only the intercept, if there is one, and the offset."""
-        return self._state.null_deviance
-
-    @property
-    def pearson_chi2(self) -> float:
-        """The sum of squared Pearson residuals."""
-        return self._state.total(self._state.rows.pearson**2)
-
-    @property
-    def dispersion(self) -> float:
-        """`pearson_chi2 / df_resid`, or 1 for binomial, Poisson and negative binomial."""
-        return float(self.fit.dispersion)
-
-    @property
-    def loglik(self) -> float:
-        """The log-likelihood, as R's `logLik`; NaN for Tweedie and the quasi families."""
-        return self._state.loglik
-
-    @property
-    def aic(self) -> float:
-        """Akaike's criterion. An estimated dispersion or theta counts as a parameter."""
-        return 2 * (self._state.n_parameters - self.loglik)
-
-    @property
-    def bic(self) -> float:
-        """The Bayesian information criterion."""
-        return math.log(self.nobs) * self._state.n_parameters - 2 * self.loglik
-
-    @property
-    def theta(self) -> float | None:
-        """A negative binomial's theta; None for other families."""
-        return None if self.fit.theta is None else float(self.fit.theta)
-
-    @property
-    def theta_se(self) -> float | None:
-        """The standard error of an estimated theta, with the means taken as known."""
-        return self._state.theta_se
+        """`(q, q)` The covariance of the estimates; NaN in the rows and columns where `se` is."""
+        fit, names = self.fit, self._state.sample.names
+        if self._robust is not None:
+            fit = fit._replace(root=self._robust.root, dispersion=np.float64(1))
+        return pd.DataFrame(fit.cov, names, names)
 
     @property
     def status(self) -> Status:
@@ -213,40 +120,13 @@ class Model:
         """Whether the status is `CONVERGED` or `BOUNDARY`."""
         return bool(self.fit.converged)
 
-    @property
-    def fitted(self) -> pd.Series:
-        """`(n,)` Fitted means; probabilities for binomial data."""
-        return self._by_row(self._state.rows.mean)
-
-    @property
-    def hat(self) -> pd.Series:
-        """`(n,)` Leverages."""
-        return self._by_row(self._state.hat)
-
-    @property
-    def cooks_distance(self) -> pd.Series:
-        """`(n,)` Cook's distances; NaN where the leverage is 1."""
-        hat = self.hat.where(self.hat < 1)
-        return (self.residuals("pearson") / (1 - hat)) ** 2 * hat / (self.dispersion * self.rank)
-
-    def residuals(self, kind: str = "deviance", seed: int = 0) -> pd.Series:
-        """`(n,)` Residuals: "deviance", "pearson", "working", "response" or "quantile".
-
-        Quantile residuals are standard normal if the model is right. For discrete responses they
-        are randomized, by `seed`.
-
-        >>> crab_model.residuals("response").head(2).round(3).tolist()
-        [0.152, -0.238]
-        """
-        return self._by_row(residuals(self._state, kind, seed))
-
     def summary(self) -> Summary:
         """The coefficient table with the fit's statistics and any trouble, for printing.
 
         >>> "Residual deviance: 194.45 on 171 degrees of freedom" in str(crab_model.summary())
         True
         """
-        return summarize(self._state, self.table(), self._covariance.label)
+        return summarize(self._state, self.table(), self._robust.label if self._robust else None)
 
     def table(self, exponentiate: bool = False, level: float = 0.95) -> pd.DataFrame:
         """`(q, 6)` Columns estimate, se, statistic, pvalue, and Wald limits lower and upper.
@@ -278,16 +158,18 @@ class Model:
         [0.308, 0.709]
         """
         if method == "wald":
+            require_wald(self._state, "conf_int()")
             return self.table(level=level)[["lower", "upper"]]
         if method != "profile":
             raise ValueError(f'`method` must be "wald" or "profile", not {method!r}.')
+        require_wald(self._state, "A profile interval")
         limits = profile_limits(self._by_likelihood("A profile interval"), level)
         return pd.DataFrame(limits, self._state.sample.names, ["lower", "upper"])
 
     def _new_rows(self, data: Any, offset: Any, exposure: Any) -> NewRows:
         sample = self._state.sample
         rows = sample.new_rows(data, offset, exposure)
-        prediction.warn_if_not_estimable(sample, self.fit.aliased, rows.X)
+        warn_if_not_estimable(sample, self.fit.aliased, rows.X)
         return rows
 
     def predict(
@@ -303,8 +185,8 @@ class Model:
         [0.129, nan, 0.987]
         """
         rows = self._new_rows(data, offset, exposure)
-        values = prediction.predict(self._state, rows.X, rows.offset, scale)
-        return prediction.spread_out(pd.Series(values), rows)
+        values = prediction.predict(self._state.sample, self.fit, rows.X, rows.offset, scale)
+        return pd.Series(prediction.with_gaps(values, rows), rows.labels)
 
     def predict_conf_int(
         self,
@@ -322,10 +204,9 @@ class Model:
            estimate    se  lower  upper
         0     0.695  0.04  0.612  0.768
         """
+        covariance = self._covariance("predict_conf_int()")
         rows = self._new_rows(data, offset, exposure)
-        table = prediction.interval(
-            self._state, self._covariance, rows.X, rows.offset, scale, level
-        )
+        table = prediction.interval(self._state, covariance, rows.X, rows.offset, scale, level)
         return prediction.spread_out(table, rows)
 
     def robust(self, kind: str | None = None, cluster: Any = None) -> "Model":
@@ -337,7 +218,9 @@ class Model:
         >>> crab_model.robust("HC0").se.round(3).tolist()
         [2.476, 0.095]
         """
-        return Model(self._state, wald.sandwich(self._state, kind, cluster))
+        require_wald(self._state, "robust()")
+        method = wald.Sandwich.of(self._state.sample, kind, cluster)
+        return Model(self._state, wald.Covariance(method.root(self._state), method.label))
 
     def test(self, hypothesis: Any) -> pd.Series:
         """A Wald test of linear equations in the coefficients, such as "a = b" or "a = 0, b = 0".
@@ -350,15 +233,16 @@ class Model:
         {'estimate': 0.197, 'se': 0.102, 'statistic': 3.758, 'df': 1.0, 'pvalue': 0.053}
         """
         matrix, target = wald.constraints(hypothesis, self._state.sample.names)
-        result = wald.wald_test(matrix, target, self.fit, self._covariance.root)
-        return pd.Series(result, dtype=float)
+        result = wald.wald_test(matrix, target, self.fit, self._covariance("test()").root)
+        return pd.Series(result, dtype=float).drop("log_pvalue")
 
     def anova(self, other: "Model | None" = None) -> pd.DataFrame:
         """Likelihood-ratio tests: of each term added in order, or of this model against `other`.
 
         The columns are df, deviance, df_resid, resid_deviance, statistic (chi-squared, or F if the
         dispersion is estimated) and pvalue. `other` must have the same rows, and be nested in
-        this model or contain it; the result is then one row.
+        this model or contain it; the result is then one row. A theta estimated by maximum
+        likelihood is each model's own there; a Cox-Reid theta is the larger model's, with F tests.
 
         >>> crab_model.anova().loc["width", ["df", "deviance"]].round(2).tolist()
         [1.0, 31.31]
@@ -396,7 +280,7 @@ class Model:
         """
         state = self._state
         groups = (
-            None if given is None else wald.cluster_codes(state, name, given)
+            None if given is None else wald.cluster_codes(state.sample, name, given)
             for name, given in (("cluster", cluster), ("strata", strata))
         )
         job = job_of(state.sample, state.likelihood, **state.options)
@@ -414,61 +298,12 @@ class Model:
         >>> crab_model.margins().loc["width", ["estimate", "se"]].round(3).tolist()
         [0.095, 0.014]
         """
-        found = list(effects(self._state))
+        root, found = self._covariance("margins()").root, list(effects(self._state))
         gradients = np.reshape([effect[2] for effect in found], (-1, len(self.fit.coef)))
         unknown = (gradients != 0) @ (np.isnan(self.fit.se) & ~self.fit.aliased)
-        se = np.where(unknown, np.nan, np.linalg.norm(gradients @ self._covariance.root, axis=1))
+        se = np.where(unknown, np.nan, np.linalg.norm(gradients @ root, axis=1))
         estimates = np.array([effect[1] for effect in found])
         return wald.wald_table(self._state, estimates, se, [effect[0] for effect in found], level)
-
-    def compare_links(self, links: Sequence[str | Link] | None = None) -> pd.DataFrame:
-        """Refit under each link that suits the family, or under `links`: one row for each.
-
-        The columns are deviance, aic, mean_change and max_change (of the fitted means from this
-        model's), and status.
-
-        >>> crab_model.compare_links(["logit", "probit"])["aic"].round(2).to_dict()
-        {'logit': 198.45, 'probit': 198.04}
-        """
-        return checks.compare_links(self._state, None if links is None else list(links))
-
-    def overdispersion(self) -> pd.Series:
-        """Pearson's test that counts vary no more than the family allows.
-
-        It gives dispersion, statistic, df and pvalue. The p-value is rough if most means are small.
-
-        >>> counts = jaxglm.glm("satellites ~ width", crabs, "poisson")
-        >>> round(float(counts.overdispersion()["dispersion"]), 2)
-        3.18
-        """
-        return checks.overdispersion(self._state)
-
-    def link_test(self) -> pd.Series:
-        """Pregibon's test of the link: whether the squared linear predictor improves the fit.
-
-        It gives the likelihood-ratio statistic, df and pvalue.
-
-        >>> round(float(crab_model.link_test()["pvalue"]), 2)
-        0.36
-        """
-        return checks.link_test(self._by_likelihood("link_test()"))
-
-    def vif(self) -> pd.DataFrame:
-        """Variance inflation by term: vif, df, and se_factor, which is vif^(1 / (2 df)).
-
-        >>> model = jaxglm.glm("has_satellite ~ width + weight", crabs, "binomial")
-        >>> model.vif()["vif"].round(1).tolist()
-        [3.2, 3.2]
-        """
-        return checks.variance_inflation(self._state)
-
-    def plot(self) -> Any:
-        """Draw four diagnostic panels, and return the matplotlib figure.
-
-        >>> len(crab_model.plot().axes)
-        4
-        """
-        return plots.diagnostics(self._state, self.cooks_distance.to_numpy())
 
     def plot_curve(
         self,
@@ -484,12 +319,9 @@ class Model:
         >>> crab_model.plot_curve("width").get_xlabel()
         'width'
         """
+        covariance = self._covariance("plot_curve()")
 
         def band(X: Any, offset: Any) -> pd.DataFrame:
-            return prediction.interval(self._state, self._covariance, X, offset, "response", level)
+            return prediction.interval(self._state, covariance, X, offset, "response", level)
 
         return plots.curve(self._state, variable, at or {}, band, ax)
-
-
-def _whole(count: float) -> float:
-    return int(count) if count.is_integer() else count

@@ -89,8 +89,8 @@ def curve(
         typical = np.average(column, weights=sample.repeats) if numeric else column.mode().iloc[0]
         grid[other] = at.get(str(other), typical)
     # The points are moved to the same offset as the curve, where the link allows that.
-    offset = 0.0 if state.fit.link.name == "log" else float(np.mean(state.offset))
-    observed = state.y * np.exp(-state.offset) if state.fit.link.name == "log" else state.y
+    offset = 0.0 if state.fit.link.name == "log" else float(np.mean(sample.offset))
+    observed = state.y * np.exp(-sample.offset) if state.fit.link.name == "log" else state.y
     fitted = band(encoded(sample, grid[list(frame)]), offset)
 
     ax = axes(ax)

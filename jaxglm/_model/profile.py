@@ -34,10 +34,10 @@ def _search(state: State, column: np.ndarray, sign: np.ndarray, target: float) -
     """
     fit, sample = state.fit, state.sample
     omit = np.arange(len(fit.coef)) == column[:, None]
-    values = sample.times(sample.X, omit.T.astype(float))
+    values = sample.predictor(sample.X, omit.astype(float))
     centre, se = fit.coef[column], fit.se[column]
     # A unit of distance is a standard error or, failing that, what moves the predictor by about 1.
-    fallback = np.maximum(np.abs(centre) / 4, 1 / np.abs(values).max(axis=0))
+    fallback = np.maximum(np.abs(centre) / 4, 1 / np.abs(values).max(axis=1))
     unit = sign * np.where(se > 0, se, fallback)
     # Along the line on which the others' estimates move with this one, each start is nearly right.
     with np.errstate(invalid="ignore", divide="ignore"):
@@ -49,7 +49,7 @@ def _search(state: State, column: np.ndarray, sign: np.ndarray, target: float) -
     searching = np.ones(len(column), bool)
     for _ in range(_MAX_ROUNDS):
         shift = np.where(searching, distance, last) * unit
-        data = state.with_offset(values * (centre + shift))
+        data = state.with_offset(values * (centre + shift)[:, None])
         refits = state.refit(
             data=data, omit=omit | fit.aliased, start=fit.coef + trend * shift[:, None]
         )

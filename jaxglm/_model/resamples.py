@@ -9,7 +9,8 @@ import pandas as pd
 from jaxglm import _intervals
 from jaxglm._elementwise import on_host
 from jaxglm._links import Link
-from jaxglm._model.prediction import spread_out, warn_if_not_estimable
+from jaxglm._model.estimability import warn_if_not_estimable
+from jaxglm._model.prediction import spread_out
 from jaxglm._model.state import State
 from jaxglm._plotting import literal, pyplot
 from jaxglm._replicates import Bootstrap, warn_of_limits
@@ -134,7 +135,9 @@ class ModelBootstrap:
         def means(coef: pd.Series) -> np.ndarray:
             values, lost = coef.fillna(0).to_numpy(), coef.isna().to_numpy() & ~fit.aliased
             eta = np.where(
-                sample.times(abs(rows.X), lost * 1.0) > 0, np.nan, sample.times(rows.X, values)
+                sample.predictor(abs(rows.X), lost * 1.0) > 0,
+                np.nan,
+                sample.predictor(rows.X, values),
             )
             return on_host(Link.inverse, fit.link, eta + rows.offset)
 

@@ -1,7 +1,8 @@
 """The rows that a model is fitted to: read from a table, with incomplete ones dropped."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +13,11 @@ from jaxglm._fit import run
 from jaxglm._inputs import enforce, numeric, prepare
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import CLogLog, Log
+from jaxglm._model import matrix
 from jaxglm._model.formula import Formula, Term, complete_rows, frame_of
 from jaxglm._model.table import Table, numbers, plain
+from jaxglm._result import Fit
 from jaxglm._trouble import listing
-
-_CHUNK_ENTRIES = 2**20
 
 
 class NewRows(NamedTuple):
@@ -33,7 +34,7 @@ class Sample:
     """A model matrix with its names and its per-row arguments."""
 
     X: Any  # without the intercept
-    data: Data  # `offset` includes the log exposure; `y` is None for a batch
+    data: Data  # `offset` includes the log exposure; `y` is None or `(k, n)` for a batch
     intercept: bool
     names: list[str]
     terms: list[Term]
@@ -57,40 +58,53 @@ class Sample:
             np.ones(self.X.shape[0]) if self.data.freq_weights is None else self.data.freq_weights
         )
 
-    def times(self, X: Any, coef: np.ndarray) -> np.ndarray:
-        """A model matrix, given without its intercept, times a vector or a matrix."""
-        return X @ coef[1:] + coef[0] if self.intercept else X @ coef
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The numbers of rows and of coefficients."""
+        return self.X.shape[0], len(self.names)
 
-    def transposed_times(self, X: Any, values: Any) -> np.ndarray:
-        """`values @ X` with the intercept's column put back, for `(n,)` or `(m, n)` values."""
-        product = values @ X
-        product = product.toarray() if hasattr(product, "toarray") else product
-        total = np.asarray(values.sum(axis=-1))[..., None]
-        return np.concatenate([total, product], axis=-1) if self.intercept else product
+    @property
+    def offset(self) -> Any:
+        return 0.0 if self.data.offset is None else self.data.offset
 
-    def chunks(self, X: Any, matrix: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
-        """`times`, a few rows at a time."""
-        step = max(1, _CHUNK_ENTRIES // max(1, matrix.shape[1]))
-        for start in range(0, max(X.shape[0], 1), step):
-            rows = slice(start, start + step)
-            yield rows, self.times(X[rows], matrix)
+    def predictor(self, X: Any, coef: np.ndarray) -> np.ndarray:
+        """(m,) A model matrix, given without its intercept, times `coef`; (k, m) for a batch."""
+        return matrix.times(X, coef.T, self.intercept).T
 
-    def row_norms(self, X: Any, matrix: np.ndarray) -> np.ndarray:
-        """The norm of each row of `times(X, matrix)`."""
-        return np.concatenate([np.linalg.norm(part, axis=1) for _, part in self.chunks(X, matrix)])
+    def transposed_times(self, X: Any, values: np.ndarray) -> np.ndarray:
+        """(q,) `values @ X`, with the intercept's column put back."""
+        return matrix.transposed_times(X, values, self.intercept)
 
+    @cached_property
     def row_spread(self) -> np.ndarray:
         """(q,) The mean absolute value of each column."""
         n = self.X.shape[0]
         return self.transposed_times(abs(self.X), np.full(n, 1 / n))
 
-    def regress(self, target: np.ndarray) -> np.ndarray:
-        """(q,) Least-squares coefficients, which are zero for aliased columns."""
-        job, _ = prepare(self.X, Data(target), Likelihood.of("gaussian", None), self.intercept)
-        return run(job).coef
+    def regress(self, target: np.ndarray, present: Any = None) -> Fit:
+        """Least squares for an `(n,)` or `(k, n)` target, on the rows that are `present`."""
+        data = Data(target.T, None if present is None else 1.0 * present.T)
+        return run(prepare(self.X, data, Likelihood.of("gaussian", None), self.intercept)[0])
 
-    def with_column(self, values: np.ndarray) -> Any:
-        return np.column_stack([self.X, values])
+    @cached_property
+    def aliased(self) -> np.ndarray:
+        """(q,) The columns that depend on earlier ones."""
+        return self.regress(np.cos(np.arange(self.X.shape[0]))).aliased
+
+    def subset(self, kept: np.ndarray, n_missing: int) -> "Sample":
+        """Some of the rows, in the same encoding. Of the others, `n_missing` were incomplete."""
+        if kept.all():
+            return self
+        used = self.used.copy()
+        used[used] = kept
+        return replace(
+            self,
+            X=self.X[kept],
+            data=Data(*(None if values is None else values[kept] for values in self.data)),
+            used=used,
+            n_missing=self.n_missing + n_missing,
+            frame=None if self.frame is None else self.frame[kept].reset_index(drop=True),
+        )
 
     def new_rows(self, data: Any, offset: Any, exposure: Any) -> NewRows:
         if data is None:
@@ -187,18 +201,24 @@ def _data(
     """Fold the exposure into the offset, and check every row under the table's own labels."""
     exposure = arguments.pop("exposure", None)
     if exposure is not None:
-        if not isinstance(likelihood.link, Log | CLogLog):
-            raise ValueError(
-                f"`exposure` needs the log or cloglog link, not {likelihood.link.name}."
-            )
+        check_exposure_link(likelihood)
         holds = (exposure > 0) & (exposure < np.inf)
         enforce("`exposure` must be positive and finite", holds, exposure, labels)
         arguments["offset"] = np.log(exposure) + arguments.get("offset", 0)
     data = Data(y, **arguments)
+    check_rules(data, likelihood, labels, response)
+    return data
+
+
+def check_exposure_link(likelihood: Likelihood) -> None:
+    if not isinstance(likelihood.link, Log | CLogLog):
+        raise ValueError(f"`exposure` needs the log or cloglog link, not {likelihood.link.name}.")
+
+
+def check_rules(data: Data, likelihood: Likelihood, labels: pd.Index, response: str) -> None:
     for rule in data.rules(likelihood.family):
         subject = f"The response `{response}`" if rule.argument == "y" else f"`{rule.argument}`"
         enforce(f"{subject} {rule.text}", rule.holds, getattr(data, rule.argument), labels)
-    return data
 
 
 def from_formula(

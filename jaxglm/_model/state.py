@@ -2,10 +2,12 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+import jax
 import numpy as np
 from jax import Array
 from scipy import special
@@ -17,8 +19,10 @@ from jaxglm._fit import run
 from jaxglm._inputs import prepare
 from jaxglm._intervals import checked_level
 from jaxglm._likelihood import Likelihood
+from jaxglm._model.matrix import row_variances
 from jaxglm._model.sample import Sample
 from jaxglm._nll import density_weight
+from jaxglm._penalties import ElasticNet
 from jaxglm._problem import Job
 from jaxglm._result import Fit
 from jaxglm._status import FitWarning, Status
@@ -71,17 +75,20 @@ def job_of(sample: Sample, likelihood: Likelihood, **options: Any) -> Job:
         options.pop("data", sample.data),
         options.pop("omit", None),
     )
-    job, _ = prepare(X, data, likelihood, sample.intercept, **options)
+    job, _ = prepare(X, jax.tree.map(np.transpose, data), likelihood, sample.intercept, **options)
     return job if omit is None else job.changed(omit=omit)._replace(n_fits=len(omit))
 
 
 @dataclass(frozen=True)
 class State:
-    """Nothing here is computed until it is asked for."""
+    """Nothing here is computed until it is asked for.
+
+    In a block of a batch, the fit, the responses and what follows from them have a leading axis.
+    """
 
     sample: Sample
     likelihood: Likelihood  # as it was asked for, with theta unknown if it was estimated
-    options: dict[str, Any]  # solver and dtype
+    options: dict[str, Any]  # penalty, solver and dtype
     fit: Fit
 
     @staticmethod
@@ -101,26 +108,30 @@ class State:
     def fitted_likelihood(self) -> Likelihood:
         return self.likelihood.at_theta(self.fit.theta)
 
+    def on_rows(self, f: Callable[..., Any], *arguments: Any) -> Any:
+        """An elementwise function of the fitted likelihood and of per-row arguments."""
+        return on_host(f, per_fit(self.fitted_likelihood), *arguments)
+
     def refit(self, **changes: Any) -> Fit:
         """Another fit to these rows, with theta held at its estimate."""
         return run(job_of(self.sample, self.fitted_likelihood, **self.options | changes))
 
     @property
-    def df_test(self) -> float:
+    def df_test(self) -> Any:
         """The denominator degrees of freedom of tests; infinite for z and chi-squared."""
-        return math.inf if self.fit.df_test is None else float(self.fit.df_test)
+        return math.inf if self.fit.df_test is None else self.fit.df_test
 
     def critical(self, level: float) -> float:
         """The multiple of a standard error in a two-sided interval."""
         return float(special.stdtrit(self.df_test, (1 + checked_level(level)) / 2))
 
     @cached_property
-    def nobs(self) -> float:
-        return float(self.sample.repeats[self.weights > 0].sum())
+    def nobs(self) -> Any:
+        return np.sum(self.sample.repeats * (self.weights > 0), axis=-1)
 
     @property
-    def rank(self) -> int:
-        return int(np.sum(~self.fit.aliased))
+    def rank(self) -> Any:
+        return np.sum(~self.fit.aliased, axis=-1)
 
     @cached_property
     def y(self) -> np.ndarray:
@@ -134,73 +145,117 @@ class State:
         multipliers = self.sample.data._replace(freq_weights=None).multipliers.values()
         return math.prod(multipliers, start=np.ones_like(self.y))
 
-    @property
-    def offset(self) -> Any:
-        return 0.0 if self.sample.data.offset is None else self.sample.data.offset
-
     @cached_property
     def eta(self) -> np.ndarray:
-        return self.sample.times(self.sample.X, self.fit.coef) + self.offset
+        return self.sample.predictor(self.sample.X, self.fit.coef) + self.sample.offset
 
     @cached_property
     def rows(self) -> RowTerms:
-        return on_host(_row_terms, self.fitted_likelihood, self.y, self.eta)
+        return self.on_rows(_row_terms, self.y, self.eta)
 
-    def total(self, values: np.ndarray) -> float:
+    def weighted(self, values: Any) -> np.ndarray:
+        """Times the weights. An absent row gives zero, whatever it holds."""
+        return self.weights * np.where(self.weights > 0, values, 0)
+
+    def total(self, values: Any) -> Any:
         """The weighted sum over all observations."""
-        return float(np.sum(self.sample.repeats * self.weights * values))
+        return np.sum(self.sample.repeats * self.weighted(values), axis=-1)
 
     @cached_property
     def hat(self) -> np.ndarray:
-        variance = self.sample.row_norms(self.sample.X, self.fit.root) ** 2
-        hat = self.weights * self.rows.information * variance
+        require_wald(self, "Leverage")
+        variance = row_variances(self.sample.X, self.fit.root, self.sample.intercept)
+        hat = self.weighted(self.rows.information * variance)
         return np.where(hat > 1 - 1e-10, 1.0, hat)
 
     @cached_property
-    def null_deviance(self) -> float:
-        sample, likelihood = self.sample, self.fitted_likelihood
+    def null_deviance(self) -> Any:
+        sample, (lowest, highest) = self.sample, self.likelihood.means
         if not sample.intercept:
-            deviance = self.total(on_host(_row_terms, likelihood, self.y, self.offset).deviance)
-            return deviance if math.isfinite(deviance) else math.nan
-        mean = self.total(self.y) / self.total(np.ones_like(self.y))
-        if sample.data.offset is None and likelihood.means[0] < mean < likelihood.means[1]:
-            return self.total(on_host(_deviance_at_mean, likelihood, self.y, mean))
-        return float(settled_deviance(self.refit(X=np.empty((len(self.y), 0)))))
+            deviance = self.total(self.on_rows(_row_terms, self.y, sample.offset).deviance)
+            return np.where(np.isfinite(deviance), deviance, np.nan)[()]
+        with np.errstate(invalid="ignore"):
+            mean = self.total(self.y) / self.total(1.0)
+        if sample.data.offset is None and np.all((lowest < mean) & (mean < highest)):
+            return self.total(self.on_rows(_deviance_at_mean, self.y, per_fit(mean)))
+        return settled_deviance(self.refit(X=np.empty((sample.shape[0], 0)), penalty=None))[()]
 
     @cached_property
-    def loglik(self) -> float:
+    def loglik(self) -> Any:
         """As R's `logLik`; NaN for families with no density."""
-        family, data, deviance = self.likelihood.family, self.sample.data, float(self.fit.deviance)
-        repeats, weights = self.sample.repeats, self.weights
-        size = density_weight(family, data)
+        family, deviance = self.likelihood.family, self.fit.deviance
+        size = density_weight(family, self.sample.data)
         size = np.where(size > 0, size, 1)
-        copies = repeats * weights / size
-        dispersion = deviance / copies.sum() if family.has_dispersion else 1.0
-        if dispersion == 0:
-            return math.inf
-        saturated = on_host(_saturated, self.fitted_likelihood, self.y, dispersion / size)
-        return float(copies @ saturated - deviance / dispersion / 2)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            dispersion = deviance / self.total(1 / size) if family.has_dispersion else 1.0
+            saturated = self.on_rows(_saturated, self.y, per_fit(dispersion) / size)
+            loglik = self.total(saturated / size) - deviance / dispersion / 2
+        return np.where(dispersion == 0, np.inf, loglik)[()]
 
-    @property
-    def n_parameters(self) -> int:
-        return self.rank + self.likelihood.family.has_dispersion + self.likelihood.estimates_theta
+    def criterion(self, cost: Any) -> Any:
+        """An information criterion that charges `cost` for each parameter."""
+        count = self.nobs - self.fit.df_resid if is_shrunk(self) else self.rank
+        count = count + self.likelihood.family.has_dispersion + self.likelihood.estimates_theta
+        return cost * count - 2 * self.loglik
 
     @cached_property
-    def theta_se(self) -> float | None:
+    def theta_se(self) -> Any:
         if not self.likelihood.estimates_theta:
             return None
-        if not np.isfinite(self.fit.theta):
-            return math.nan
-        information = self.total(
-            on_host(_theta_information, self.y, self.rows.mean, self.fit.theta)
-        )
-        return information**-0.5 if information > 0 else math.nan
+        known = np.isfinite(self.fit.theta) & (not is_shrunk(self))
+        theta = per_fit(np.where(known, self.fit.theta, 1))
+        information = self.total(on_host(_theta_information, self.y, self.rows.mean, theta))
+        return np.where(known & (information > 0), information, np.nan)[()] ** -0.5
 
     def with_offset(self, offset: np.ndarray) -> Data:
-        """The data for a batch of refits, each with one column of `offset` added."""
-        return self.sample.data._replace(offset=offset + np.reshape(self.offset, (-1, 1)))
+        """The data for a batch of refits, each with one row of `offset` added."""
+        return self.sample.data._replace(offset=offset + self.sample.offset)
+
+
+def per_fit(tree: Any) -> Any:
+    """With a last axis, so that each fit's values broadcast over its rows."""
+    return jax.tree.map(lambda x: np.asarray(x)[..., None], tree)
 
 
 def settled_deviance(fit: Fit) -> np.ndarray:
     """The deviance where it is at its lowest, as under separation too; otherwise NaN."""
     return np.where(np.asarray(fit.status) <= Status.SEPARATED, fit.deviance, np.nan)
+
+
+class Fitted(Protocol):
+    """The state of a model or of a batch."""
+
+    @property
+    def options(self) -> dict[str, Any]: ...
+    @property
+    def fit(self) -> Fit: ...
+
+
+def is_shrunk(state: Fitted) -> bool:
+    return isinstance(state.options["penalty"], ElasticNet)
+
+
+def require_unshrunk(state: Fitted, what: str) -> None:
+    if is_shrunk(state):
+        raise ValueError(
+            f"{what} does not apply under an ElasticNet penalty, which biases the estimates. Fit "
+            "without the penalty, or use the bootstrap or held-out data."
+        )
+
+
+def require_wald(state: Fitted, what: str) -> None:
+    require_unshrunk(state, what)
+    if state.fit.root is None:
+        raise ValueError(
+            f"{what} needs the covariance, which this fit lacks. Ask for it with "
+            "Descent(covariance=True)."
+        )
+
+
+def require_likelihood(state: Fitted, what: str) -> None:
+    require_unshrunk(state, what)
+    if (penalty := state.options["penalty"]) is not None:
+        raise ValueError(
+            f"{what} compares maximized likelihoods, and the {type(penalty).__name__} penalty "
+            "moves the fit off the maximum. Use test() or Wald intervals, or drop the penalty."
+        )

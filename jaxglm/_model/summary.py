@@ -4,11 +4,13 @@ import html
 import math
 import textwrap
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jaxglm._model.state import State
+from jaxglm._model.state import State, is_shrunk
+from jaxglm._penalties import ElasticNet
 from jaxglm._status import Status
 
 _STARS = ((0.001, "***"), (0.01, "**"), (0.05, "*"), (0.1, "."))
@@ -80,6 +82,13 @@ def _pvalue(p: float) -> str:
     return "" if np.isnan(p) else "<2e-16" if p < 2e-16 else f"{p:.1e}" if p < 1e-4 else f"{p:.4f}"
 
 
+def _named(penalty: Any) -> str:
+    if not isinstance(penalty, ElasticNet):
+        return type(penalty).__name__
+    notes = ", standardized" * penalty.standardize + ", with factors" * (penalty.factor is not None)
+    return f"ElasticNet, alpha {penalty.alpha:g}, l1_ratio {penalty.l1_ratio:g}{notes}"
+
+
 def summarize(state: State, table: pd.DataFrame, errors: str | None) -> Summary:
     sample, fit, family = state.sample, state.fit, state.likelihood.family
     power = f"({float(vars(family)['power']):g})" if family.name == "tweedie" else ""
@@ -88,6 +97,8 @@ def summarize(state: State, table: pd.DataFrame, errors: str | None) -> Summary:
         ("Formula", sample.formula.text) if sample.formula else ("Response", sample.response)
     ]
     heading.append(("Family", f"{family.name}{power}, {fit.link.name}{exponent} link"))
+    if (penalty := state.options["penalty"]) is not None:
+        heading.append(("Penalty", _named(penalty)))
     if sample.success is not None and family.takes_trials:
         heading.append(("Success", f"{sample.response} = {sample.success}"))
     heading += [
@@ -123,9 +134,11 @@ def summarize(state: State, table: pd.DataFrame, errors: str | None) -> Summary:
         [f"Pr(>|{test}|)", *map(_pvalue, table["pvalue"])],
         ["", *map(str, marks)],
     ]
+    if is_shrunk(state) or fit.root is None:
+        del columns[2:-1]
 
     def on(deviance: float, df: float) -> str:
-        return f"{deviance:.5g} on {df:,.10g} degrees of freedom"
+        return f"{deviance:.5g} on {round(df, 2):,.10g} degrees of freedom"
 
     footing = [
         ("Null deviance", on(state.null_deviance, state.nobs - sample.intercept)),
@@ -134,13 +147,13 @@ def summarize(state: State, table: pd.DataFrame, errors: str | None) -> Summary:
     ]
     if fit.theta is not None:
         method = "Cox-Reid" if test == "t" else "maximum likelihood"
-        how = (
-            "given" if state.theta_se is None else f"{method}, standard error {state.theta_se:.4g}"
-        )
+        how = "given" if state.theta_se is None else method
+        if state.theta_se is not None and not math.isnan(state.theta_se):
+            how += f", standard error {state.theta_se:.4g}"
         footing.append(("Theta", f"{fit.theta:.5g} ({'Poisson' if np.isinf(fit.theta) else how})"))
     if not math.isnan(state.loglik):
         footing.append(("Log-likelihood", f"{state.loglik:.2f}"))
-        footing.append(("AIC", f"{2 * (state.n_parameters - state.loglik):.2f}"))
+        footing.append(("AIC", f"{state.criterion(2):.2f}"))
     status = Status(fit.status).name.lower().replace("_", " ")
     footing.append(("Status", f"{status}, after {fit.n_iter} iterations"))
     return Summary(heading, list(map(list, zip(*columns, strict=True))), footing, state.trouble)

@@ -1,7 +1,7 @@
 """Reading columns from the tables that people hold."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -43,11 +43,7 @@ class Table:
     def column(self, name: str) -> pd.Series:
         """A column under a fresh index. Its dtype may be nullable."""
         if name not in self.names:
-            known = [str(other) for other in self.names]
-            folded = {other.lower().strip(): other for other in known}
-            close = difflib.get_close_matches(str(name).lower(), folded, n=1)
-            hint = f"Did you mean {folded[close[0]]!r}?" if close else f"It has {listing(known)}."
-            raise ValueError(f"The data have no column {name!r}. {hint}")
+            raise ValueError(f"The data have no column {name!r}. {suggestion(name, self.names)}")
         if self.names.count(name) > 1:
             raise ValueError(f"The data have more than one column named {name!r}.")
         return _series(self._frame[name]).reset_index(drop=True).rename(name)
@@ -73,6 +69,14 @@ class Table:
                 f"The rows of `{argument}` are labelled differently from those of the data, or are "
                 "in another order. Align them with .loc, or pass .to_numpy() to match by position."
             )
+
+
+def suggestion(name: Any, names: Iterable[Any]) -> str:
+    """What to say of a name that is not among `names`."""
+    known = list(map(str, names))
+    folded = {other.lower().strip(): other for other in known}
+    close = difflib.get_close_matches(str(name).lower(), folded, n=1)
+    return f"Did you mean {folded[close[0]]!r}?" if close else f"It has {listing(known)}."
 
 
 def _series(values: Any) -> Any:

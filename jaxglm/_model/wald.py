@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import scipy.sparse
 from formulaic.errors import FormulaicError
 from formulaic.utils.constraints import LinearConstraints
-from scipy import special
 
-from jaxglm._model.state import State
+from jaxglm._model.matrix import cluster_gram, gram
+from jaxglm._model.sample import Sample
+from jaxglm._model.state import State, per_fit
+from jaxglm._model.tails import tail_probability
 from jaxglm._result import Fit
 from jaxglm._wald import log_pvalue
 
@@ -23,54 +24,70 @@ class Covariance(NamedTuple):
     label: str | None = None  # None for the model's own
 
 
-def model_based(state: State) -> Covariance:
-    return Covariance(state.fit.root * np.sqrt(state.fit.dispersion))
+def model_based(fit: Fit) -> Covariance:
+    return Covariance(fit.root * np.sqrt(fit.dispersion)[..., None, None])
 
 
-def sandwich(state: State, kind: str | None, cluster: Any) -> Covariance:
-    kind = ("HC3" if cluster is None else "HC0") if kind is None else str(kind).upper()
-    kinds = ("HC0", "HC1", "HC2", "HC3") if cluster is None else ("HC0", "HC1")
-    if kind not in kinds:
-        with_clusters = "" if cluster is None else " with clusters"
-        raise ValueError(f"`kind` must be one of {', '.join(kinds)}{with_clusters}, not {kind!r}.")
-    sample, bread, n = state.sample, state.fit.root, state.nobs
-    score = state.weights * state.rows.score
-    with np.errstate(divide="ignore", invalid="ignore"):
-        df_ratio = np.float64(n) / (n - state.rank)
+class Sandwich(NamedTuple):
+    """A kind of robust covariance."""
+
+    kind: str
+    codes: np.ndarray | None  # of the clusters
+    label: str
+
+    @staticmethod
+    def of(sample: Sample, kind: str | None, cluster: Any) -> "Sandwich":
+        kind = ("HC3" if cluster is None else "HC0") if kind is None else str(kind).upper()
+        kinds = ("HC0", "HC1", "HC2", "HC3") if cluster is None else ("HC0", "HC1")
+        if kind not in kinds:
+            where = "" if cluster is None else " with clusters"
+            raise ValueError(f"`kind` must be one of {', '.join(kinds)}{where}, not {kind!r}.")
         if cluster is None:
-            power = {"HC2": 1, "HC3": 2}.get(kind, 0)
-            if power and (state.hat == 1).any():
+            return Sandwich(kind, None, kind)
+        codes = cluster_codes(sample, "cluster", cluster)
+        if codes.max() == 0:
+            raise ValueError("Cluster errors need at least two clusters.")
+        by = f" by {cluster}" if isinstance(cluster, str) else ""
+        return Sandwich(kind, codes, f"{kind}, {codes.max() + 1} clusters{by}")
+
+    def root(self, state: State) -> np.ndarray:
+        """Where the covariance is undefined, a single model raises and a batch has NaN."""
+        bread = state.fit.root
+        with np.errstate(all="ignore"):
+            meat = self._meat(state)
+        finite = np.isfinite(meat).all(axis=(-2, -1), keepdims=True)
+        values, vectors = np.linalg.eigh(np.where(finite, meat, 0))
+        return bread @ np.where(finite, vectors * np.sqrt(values.clip(0))[..., None, :], np.nan)
+
+    def _meat(self, state: State) -> np.ndarray:
+        sample, bread, n = state.sample, state.fit.root, state.nobs
+        score = state.weighted(state.rows.score)
+        if self.codes is not None:
+            meat = cluster_gram(
+                sample.X, sample.repeats * score, self.codes, bread, sample.intercept
+            )
+            order = np.argsort(self.codes)
+            starts = np.flatnonzero(np.diff(self.codes[order], prepend=-1))
+            count = np.logical_or.reduceat(state.weights[..., order] > 0, starts, -1).sum(axis=-1)
+            factor = count / (count - 1) * ((n - 1) / (n - state.rank) if self.kind == "HC1" else 1)
+            return meat * factor[..., None, None]
+        spread = sample.repeats * score**2
+        if self.kind == "HC1":
+            spread = spread * per_fit(n / (n - state.rank))
+        elif power := {"HC2": 1, "HC3": 2}.get(self.kind):
+            if state.hat.ndim == 1 and (state.hat == 1).any():
                 raise ValueError(
-                    f"{kind} is undefined, since row {sample.labels[state.hat.argmax()]} has "
+                    f"{self.kind} is undefined, since row {sample.labels[state.hat.argmax()]} has "
                     "leverage 1. Use HC0 or HC1."
                 )
-            spread = sample.repeats * score**2 / ((1 - state.hat) ** power if power else 1)
-            meat = sum(
-                (part.T * spread[rows]) @ part for rows, part in sample.chunks(sample.X, bread)
-            )
-            meat, label = meat * (df_ratio if kind == "HC1" else 1), kind
-        else:
-            codes = cluster_codes(state, "cluster", cluster)
-            count, every = codes.max() + 1, np.arange(len(codes))
-            if count < 2:
-                raise ValueError("Cluster errors need at least two clusters.")
-            members = scipy.sparse.csr_array((sample.repeats * score, (codes, every)))
-            totals = sample.transposed_times(sample.X, members) @ bread
-            meat = totals.T @ totals * count / (count - 1)
-            meat *= df_ratio * (n - 1) / n if kind == "HC1" else 1
-            by = f" by {cluster}" if isinstance(cluster, str) else ""
-            label = f"{kind}, {count} clusters{by}"
-    if not np.isfinite(meat).all():
-        return Covariance(bread * np.nan, label)
-    values, vectors = np.linalg.eigh(meat)
-    return Covariance(bread @ (vectors * np.sqrt(values.clip(0))), label)
+            spread = spread / (1 - state.hat) ** power
+        return gram(sample.X, spread, bread, sample.intercept)
 
 
-def cluster_codes(state: State, argument: str, given: Any) -> np.ndarray:
+def cluster_codes(sample: Sample, argument: str, given: Any) -> np.ndarray:
     """Integer codes for the rows used, from a column name or one label per row of the table."""
-    sample = state.sample
-    already_cut = not isinstance(given, str) and np.shape(given) == (len(state.y),)
-    if already_cut and len(state.y) != len(sample.table):
+    n = sample.shape[0]
+    if not isinstance(given, str) and np.shape(given) == (n,) and n != len(sample.table):
         labels = pd.Series(given.loc[sample.labels] if isinstance(given, pd.Series) else given)
     else:
         labels = sample.table.per_row(argument, given)[sample.used]
@@ -83,23 +100,18 @@ def cluster_codes(state: State, argument: str, given: Any) -> np.ndarray:
     return codes
 
 
-def wald_table(state: State, estimate: Any, se: Any, index: Any, level: float) -> pd.DataFrame:
+def wald_columns(estimate: Any, se: Any, df_test: Any) -> dict[str, Any]:
     with np.errstate(divide="ignore", invalid="ignore"):
         statistic = estimate / se
-    margin = state.critical(level) * se
+    log = log_pvalue(statistic, df_test)
     columns = {"estimate": estimate, "se": se, "statistic": statistic}
-    columns["pvalue"] = np.exp(log_pvalue(statistic, state.fit.df_test))
+    return columns | {"pvalue": np.exp(log), "log_pvalue": log}
+
+
+def wald_table(state: State, estimate: Any, se: Any, index: Any, level: float) -> pd.DataFrame:
+    columns, margin = wald_columns(estimate, se, state.fit.df_test), state.critical(level) * se
+    del columns["log_pvalue"]
     return pd.DataFrame(columns | {"lower": estimate - margin, "upper": estimate + margin}, index)
-
-
-def tail_probability(chi_square: Any, df: Any, df_test: Any) -> tuple[Any, Any]:
-    """The statistic and p-value: of chi-squared, or of F if `df_test` is finite."""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        chi_square = np.where(np.asarray(df) > 0, np.maximum(chi_square, 0), np.nan)
-        by_f = np.isfinite(df_test)
-        statistic = np.where(by_f, chi_square / df, chi_square)
-        f_tail = special.fdtrc(df, np.where(by_f, df_test, 1), statistic)
-        return statistic[()], np.where(by_f, f_tail, special.chdtrc(df, statistic))[()]
 
 
 def constraints(hypothesis: Any, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -141,8 +153,9 @@ def wald_test(matrix: np.ndarray, target: np.ndarray, fit: Fit, root: np.ndarray
     # With fewer clusters than equations, the covariance is singular.
     chi_square = np.where(singular[..., -1] > 1e-7, np.sum(whitened**2, axis=-1), np.nan)
     df_test = np.inf if fit.df_test is None else fit.df_test
-    statistic, pvalue = tail_probability(chi_square, len(matrix), df_test)
-    test = {"statistic": statistic, "df": len(matrix), "pvalue": pvalue}
+    statistic, pvalue, log = tail_probability(chi_square, len(matrix), df_test)
+    df = np.full(np.shape(statistic), len(matrix))
+    test = {"statistic": statistic, "df": df, "pvalue": pvalue, "log_pvalue": log}
     if len(matrix) > 1:
         return test
     return {"estimate": estimate[..., 0], "se": np.where(known, errors[..., 0], np.nan)} | test
