@@ -72,7 +72,9 @@ def test_every_result_equals_that_of_a_single_model(data, holes):
         for table, wanted in pairs:
             assert_allclose(table.loc[name, wanted.index], wanted, rtol=1e-7)
         assert_allclose(batch.predict(data)[name], alone.predict(data), rtol=1e-7)
-        assert str(batch[name].summary()).split("after")[0] == str(alone.summary()).split("after")[0]
+        assert (
+            str(batch[name].summary()).split("after")[0] == str(alone.summary()).split("after")[0]
+        )
         pd.testing.assert_series_equal(batch[name].cooks_distance, alone.cooks_distance)
         assert_frame_equal(batch[name].margins(), alone.margins())
 
