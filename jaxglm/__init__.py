@@ -13,7 +13,9 @@ from jaxglm._families import Family, NegativeBinomial, Tweedie
 from jaxglm._fit import fit
 from jaxglm._links import Link
 from jaxglm._nll import nll
-from jaxglm._penalties import ElasticNet
+from jaxglm._path import path
+from jaxglm._path_result import Path
+from jaxglm._penalties import ElasticNet, Firth
 from jaxglm._replicates import Bootstrap
 from jaxglm._result import Fit
 from jaxglm._scoring import Fisher
@@ -38,6 +40,7 @@ __all__ = [
     "Descent",
     "ElasticNet",
     "Family",
+    "Firth",
     "Fisher",
     "Fit",
     "FitWarning",
@@ -46,12 +49,14 @@ __all__ = [
     "ModelBatch",
     "ModelBootstrap",
     "NegativeBinomial",
+    "Path",
     "Status",
     "Tweedie",
     "bootstrap",
     "fit",
     "glm",
     "nll",
+    "path",
 ]
 
 

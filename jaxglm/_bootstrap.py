@@ -6,7 +6,6 @@ import warnings
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -14,7 +13,7 @@ from jaxglm._data import Data
 from jaxglm._engine import settings_for, solve
 from jaxglm._families import Family
 from jaxglm._fit import run
-from jaxglm._inputs import enforce, numeric, prepare, working_dtype
+from jaxglm._inputs import label_codes, numeric, prepare, working_dtype
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import Link
 from jaxglm._precision import host_scope, libraries, standard_promotion
@@ -106,7 +105,10 @@ def resample(
         raise ValueError(f"`n_resamples` must be at least 2, not {n_resamples}.")
     kind = _checked_kind(kind, job.problem, cluster is not None, strata is not None)
     present = data.present_in_any() if data.multipliers else None
-    cluster, strata = _codes("cluster", cluster, n, present), _codes("strata", strata, n, present)
+    cluster, strata = (
+        label_codes("cluster", cluster, n, present),
+        label_codes("strata", strata, n, present),
+    )
     _check_clusters(cluster, strata, present)
     if job.on_host and is_traced((key, cluster, strata)):
         job = job.in_jax(working_dtype(job.X.dtype, job.X))
@@ -186,26 +188,6 @@ def _checked_kind(kind: str | None, problem: Problem, clustered: bool, stratifie
                 f'{kind.title()} resamples need whole numbers as `{name}`. Use kind="bayesian".'
             )
     return kind
-
-
-def _codes(name: str, labels: Any, n: int, present: Any) -> Any:
-    """Labels as integers below n."""
-    if labels is None:
-        return None
-    if np.shape(labels) != (n,):
-        raise ValueError(
-            f"`{name}` must have shape ({n},), one label per row, not {np.shape(labels)}."
-        )
-    if is_traced(labels):
-        return jnp.unique(labels, return_inverse=True, size=n)[1].astype(jnp.int32)
-    labels = np.asarray(labels)
-    used = np.ones(n, bool) if present is None or is_traced(present) else np.asarray(present)
-    if labels.dtype.kind in "fO":
-        known = np.array([x is not None and str(x) not in ("nan", "<NA>", "NaT") for x in labels])
-        enforce(f"`{name}` must not be missing", known | ~used, labels, range(n))
-    codes = np.zeros(n, np.int32)
-    codes[used] = np.unique(labels[used], return_inverse=True)[1]
-    return codes
 
 
 def _check_clusters(cluster: Any, strata: Any, present: Any) -> None:

@@ -3,9 +3,10 @@
 import functools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -19,6 +20,7 @@ class Rows(NamedTuple):
     y: Array  # a proportion for binomial data
     weights: Array  # prior weights times frequency weights times trials
     offset: Array
+    leverage: Array | None = None  # per unit of weight, if Firth's adjustment is to use it
 
     @staticmethod
     def weighing(values: Array) -> "Rows":
@@ -34,6 +36,9 @@ class Rows(NamedTuple):
 
     def average(self, values: Array) -> Array:
         return self.weighted(values).sum() / self.weights.sum()
+
+    def map(self, f: Callable[[Array], Array]) -> "Rows":
+        return jax.tree.map(f, self)
 
     def without(self, dropped: Array) -> "Rows":
         return self._replace(weights=jnp.where(dropped, 0, self.weights))

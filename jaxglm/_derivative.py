@@ -19,10 +19,9 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxglm._calculus import with_slope
-from jaxglm._data import Rows
 from jaxglm._design import Dense
 from jaxglm._families import flattening
-from jaxglm._linalg import conjugate_gradients
+from jaxglm._linalg import conjugate_gradients, solve_positive
 from jaxglm._precision import dot, standard_promotion
 from jaxglm._problem import Estimate, Problem, spread_of
 from jaxglm._status import Status
@@ -66,7 +65,7 @@ class _Local:
 
     def __init__(self, intercept: bool, estimate: Estimate, inputs: Inputs) -> None:
         (X, problem), ok = inputs, estimate.status == Status.CONVERGED
-        parameters = problem.likelihood, problem.penalty
+        parameters = problem.likelihood, problem.net
         likelihood, penalty = select(ok, parameters, lax.stop_gradient(parameters))
         valid = likelihood.some_mean
         self.live = ok & problem.data.present
@@ -78,23 +77,54 @@ class _Local:
         self.likelihood = likelihood
         self.design = Dense(jnp.concatenate([jnp.ones((int(intercept), len(X)), X.dtype), X.T]))
         self._inside = lax.stop_gradient(likelihood.link(jnp.array(valid, X.dtype)))
-        self.shrinkage = None
+        self.shrinkage, self.unused = None, estimate.aliased
+        # Any root that whitens the information at the fit will do, so it is held constant.
+        self._root: Any = None
+        if problem.is_firth and estimate.root is not None:
+            self._root = lax.stop_gradient(jnp.where(ok, estimate.root, 0))
         if penalty is not None:
-            weighted = select(ok, self.rows, Rows(*(jnp.ones_like(x) for x in rows)))
+            weighted = select(ok, self.rows, rows.map(jnp.ones_like))
             self.shrinkage = penalty.shrinkage(
                 self.design, weighted, jnp.ones_like(estimate.coef), intercept
             )
+            self.unused |= self.shrinkage.zeroed(estimate.coef)
 
     def predictor(self, coef: Array) -> Array:
         return jnp.where(self.live, self.design.matvec(coef) + self.rows.offset, self._inside)
 
     def score(self, coef: Array) -> Array:
         slope = self.likelihood.expansion(self.rows.y, self.predictor(coef))[1]
+        if self._root is not None:
+            slope += self._leverage(coef) * self.likelihood.adjustment(self.predictor(coef))[1]
         score = -self.design.rmatvec(self.rows.weighted(slope))
         if self.shrinkage is None:
             return score
         l1 = 0 if self.shrinkage.l1 is None else self.shrinkage.l1
         return score - self.shrinkage.l2 * coef - l1 * jnp.sign(coef)
+
+    def _leverage(self, coef: Array) -> Array:
+        """(n,) Per unit of weight, by Newton's iteration for the inverse of a near identity."""
+        information = self.information(coef, self._root)
+        inverse = identity = jnp.eye(len(coef), dtype=coef.dtype)
+        for _ in range(3):  # exact for derivatives up to the seventh
+            inverse = dot(inverse, 2 * identity - dot(information, inverse))
+        whitened = dot(self._root.T, self.design.columns)
+        variances = (whitened * dot(inverse, whitened)).sum(axis=0)
+        return variances * self.likelihood.information(self.predictor(coef))
+
+    def response(self, coef: Array, root: Array | None, free: Array, push: Array) -> Array:
+        """The change in the coefficients that cancels a change in the score."""
+        if self._root is None:
+            curvature = self.likelihood.expansion(self.rows.y, self.predictor(coef))[2]
+            l2 = 0 if self.shrinkage is None else self.shrinkage.l2
+            return conjugate_gradients(
+                self.design, self.rows.weighted(curvature), l2, root, free, push
+            )
+        # Under most links the adjusted score is no gradient, and its Jacobian is not symmetric.
+        root = self._root
+        jacobian = jax.jacfwd(lambda u: -dot(self.score(coef + dot(root, u)), root))(0 * coef)
+        normal = functools.partial(dot, dot(jacobian.T, jacobian))
+        return dot(root, solve_positive(normal, dot(dot(push, root), jacobian)))
 
     def deviance(self, coef: Array) -> Array:
         return (
@@ -141,12 +171,8 @@ def _(intercept: bool, primals: tuple[Estimate, Inputs], tangents: Any) -> tuple
     root = None if estimate.root is None else jnp.where(ok, estimate.root, 0)
 
     here = local(inputs)
-    curvature = here.rows.weighted(here.likelihood.expansion(here.rows.y, here.predictor(coef))[2])
     pushed = _jvp(lambda inputs: local(inputs).score(coef), inputs, moved)
-    l2 = 0 if here.shrinkage is None else here.shrinkage.l2
-    d_coef = conjugate_gradients(
-        here.design, curvature, l2, lax.stop_gradient(root), ok & ~estimate.aliased, pushed
-    )
+    d_coef = here.response(coef, lax.stop_gradient(root), ok & ~here.unused, pushed)
 
     def along(f: Callable[[_Local, Array], Any]) -> Any:
         return _jvp(lambda both: f(local(both[0]), both[1]), (inputs, coef), (moved, d_coef))  # type: ignore[arg-type]
@@ -160,7 +186,7 @@ def _(intercept: bool, primals: tuple[Estimate, Inputs], tangents: Any) -> tuple
     def results(both: Any) -> dict[str, Array]:
         fit, (coef, root) = local(both[0]), both[1:]
         spread = spread_of(
-            fit.likelihood, fit.pearson(coef), fit.nobs, root, estimate.aliased, fit.shrinkage
+            fit.likelihood, fit.pearson(coef), fit.nobs, root, fit.unused, fit.shrinkage
         )
         return spread._asdict() | {"deviance": fit.deviance(coef)}
 

@@ -121,7 +121,7 @@ class Design(Record):
         @jax.jit
         def piece(i: Array) -> T:
             start = jnp.minimum(i * size, n - size)
-            some = Rows(*(lax.dynamic_slice_in_dim(x, start, size) for x in rows))
+            some = rows.map(lambda x: lax.dynamic_slice_in_dim(x, start, size))
             return f(self.part(start, size), some.without(start + jnp.arange(size) < i * size))
 
         indices = jnp.arange(count)
@@ -210,7 +210,7 @@ class Dense(Design):
         n = self.height
         extra = (0, 0 if 0 < self.chunk < n else _whole_vectors(n) - n)
         design = self._replace(columns=jnp.pad(self.columns, ((0, 0), extra)))
-        return design, Rows(*(jnp.pad(values, extra) for values in rows))
+        return design, rows.map(lambda values: jnp.pad(values, extra))
 
 
 def scattered_rows(n: int, count: int) -> Array:

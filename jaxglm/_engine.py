@@ -14,6 +14,7 @@ from jaxglm._derivative import differentiable
 from jaxglm._descent import Descent
 from jaxglm._first_pass import first_pass
 from jaxglm._lanes import only_if
+from jaxglm._objective import Form
 from jaxglm._padding import padded, trimmed
 from jaxglm._precision import host_scope, standard_promotion
 from jaxglm._problem import Estimate, Job, Problem, Settings
@@ -44,17 +45,23 @@ def settings_for(job: Job) -> Settings:
     count = _TYPICAL_RESAMPLES if resampling else job.n_fits or 1
     basis: Literal["plain", "centred", "orthonormal"] = "orthonormal"
     descent = isinstance(problem.solver, Descent)
-    covariance = problem.solver.wants_covariance(q)
+    covariance = problem.wants_covariance(q)
     if problem.omit is not None:
         basis = "plain"
-    elif problem.penalty is not None or not covariance:
+    elif problem.net is not None or not covariance:
         basis = "centred"  # a penalty is on the columns as they are
     elif job.n_fits is None and job.intercept and wide and not descent:
         basis = "centred"  # enough for most single fits, and the second pass takes the others
     lanes, chunk = blocking(n, q, count)
     warm_up = job.n_fits is not None and wide and n * count >= _WARM_UP and not descent
     large = job.n_fits is None and n * q * q >= _LARGE and wide and not descent
-    return Settings(job.intercept, basis, warm_up, large, chunk, lanes, resampling, covariance)
+    form: Form = "root"
+    if problem.net is not None and not descent and (problem.net.has_l1 or not covariance):
+        form = "matrix" if covariance and q <= max(n // 4, 64) else "operator"
+    large &= form != "operator"
+    return Settings(
+        job.intercept, basis, warm_up, large, chunk, lanes, resampling, covariance, form
+    )
 
 
 def _kept(estimate: Estimate, settings: Settings) -> Estimate:
@@ -62,14 +69,14 @@ def _kept(estimate: Estimate, settings: Settings) -> Estimate:
 
 
 @_compiled
-def _basis(X: Array, present: Array, settings: Settings) -> Basis:
+def basis_of(X: Array, present: Array, settings: Settings) -> Basis:
     matrix = scaled(X, present, settings.intercept, settings.chunk)
     return shared_basis(matrix, settings.intercept, settings.basis)
 
 
 @_compiled
 def _first_alone(X: Array, problem: Problem, settings: Settings) -> Estimate:
-    return first_pass(_basis(X, problem.data.present, settings), problem, settings)
+    return first_pass(basis_of(X, problem.data.present, settings), problem, settings)
 
 
 @_compiled
@@ -112,36 +119,48 @@ def _second_block(
 def _solve_on_host(job: Job) -> Estimate:
     """Fit NumPy data. The second pass is compiled only if some fit needs it."""
     X, problem, settings = job.X, job.problem, settings_for(job)
+    if job.n_fits is not None:
+        return Batch(job, settings).solve(problem, job.n_fits)
     X = jax.device_put(X) if isinstance(X, Source) else X
-    if job.n_fits is None:
-        alone = _first_alone(X, problem, settings)
-        if settings.covariance and np.asarray(alone.status) == Status.NOT_CONVERGED:
-            alone = _second_alone(alone, X, problem.data.present, problem, settings)
-        return jax.tree.map(np.array, alone)
+    alone = _first_alone(X, problem, settings)
+    if settings.covariance and np.asarray(alone.status) == Status.NOT_CONVERGED:
+        alone = _second_alone(alone, X, problem.data.present, problem, settings)
+    return jax.tree.map(np.array, alone)
 
-    X, present = jax.device_put((X, problem.data.present_in_any()))
-    basis = _basis(X, present, settings)
-    # What the fits share goes to the device once.
-    problem = jax.tree.map(
-        lambda x, axis: jax.device_put(x) if axis is None else x, problem, problem.axes
-    )
 
-    def first(at: np.ndarray) -> Estimate:
-        run = slice(at[0], at[-1] + 1) if at[-1] - at[0] == len(at) - 1 else at  # a cheaper copy
-        return _first_block(basis, problem.take(run), settings)
+class Batch:
+    """The work on X that a host job's fits share. It serves any others on those rows too."""
 
-    estimate = map_blocks(first, np.arange(job.n_fits), settings.lanes)
+    def __init__(self, job: Job, settings: Settings) -> None:
+        self.shape, self.settings = job.shape, settings
+        self.X, self.present = jax.device_put((job.X, job.problem.data.present_in_any()))
+        self.basis = basis_of(self.X, self.present, settings)
 
-    def second(at: np.ndarray) -> Estimate:
-        unfinished = jax.tree.map(lambda x: x[at], estimate)
-        return _second_block(unfinished, X, present, problem.take(at), settings)
+    def solve(self, problem: Problem, count: int) -> Estimate:
+        settings = self.settings
+        # What the fits share goes to the device once.
+        problem = jax.tree.map(
+            lambda x, axis: jax.device_put(x) if axis is None else x, problem, problem.axes
+        )
 
-    unfinished = np.flatnonzero(estimate.status == Status.NOT_CONVERGED)
-    if settings.covariance and len(unfinished):
-        repaired = map_blocks(second, unfinished, min(repair_lanes(*job.shape), settings.lanes))
-        for whole, part in zip(jax.tree.leaves(estimate), jax.tree.leaves(repaired), strict=True):
-            whole[unfinished] = part
-    return estimate
+        def first(at: np.ndarray) -> Estimate:
+            consecutive = at[-1] - at[0] == len(at) - 1  # and so cheaper to copy
+            some = problem.take(slice(at[0], at[-1] + 1) if consecutive else at)
+            return _first_block(self.basis, some, settings)
+
+        estimate = map_blocks(first, np.arange(count), settings.lanes)
+
+        def second(at: np.ndarray) -> Estimate:
+            unfinished = jax.tree.map(lambda x: x[at], estimate)
+            return _second_block(unfinished, self.X, self.present, problem.take(at), settings)
+
+        unfinished = np.flatnonzero(estimate.status == Status.NOT_CONVERGED)
+        if problem.wants_covariance(self.shape[1]) and len(unfinished):
+            lanes = min(repair_lanes(*self.shape), settings.lanes)
+            repaired = jax.tree.leaves(map_blocks(second, unfinished, lanes))
+            for whole, part in zip(jax.tree.leaves(estimate), repaired, strict=True):
+                whole[unfinished] = part
+        return estimate
 
 
 @jax.jit
@@ -162,7 +181,7 @@ def _solve_traced(job: Job) -> Estimate:
 def _passes(job: Job) -> Estimate:
     X, problem, settings = job.X, job.problem, settings_for(job)
     present = problem.data.present_in_any()
-    basis = _basis(X, present, settings)
+    basis = basis_of(X, present, settings)
 
     def finish(first: Estimate, problem: Problem) -> Estimate:
         if not settings.covariance:

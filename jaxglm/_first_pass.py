@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxglm._basis import Basis
-from jaxglm._data import Rows
+from jaxglm._curvature import FORMS
 from jaxglm._descent import Descended, Descent, descend
 from jaxglm._design import scattered_rows
+from jaxglm._firth import Leverages
 from jaxglm._linalg import alias_floor, conjugate_gradients, eliminate, solve
 from jaxglm._objective import Objective, Summary, unit_of
 from jaxglm._precision import tolerances
@@ -21,16 +22,17 @@ from jaxglm._problem import Estimate, Outcome, Problem, Settings
 from jaxglm._scoring import Iterate, Schedule, score
 from jaxglm._start import null_intercept, typical_mean
 from jaxglm._status import Status
-from jaxglm._theta import Search, uses_cox_reid
+from jaxglm._theta import Search
 from jaxglm._tree import cast, select
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Search | Leverages)
 # From an objective, a solver's state and whether to run: its new state, its coefficients, and
 # whether it has finished.
 Minimizer = Callable[[Objective, T, Array], tuple[T, Array, Array]]
 
 _MAX_SWEEPS = 25
-_MAX_TURNS = 12
+_LASSO_PERIOD = 16
 _LARGE_PERIOD = 8
 
 
@@ -41,11 +43,10 @@ def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
     problem = problem.drawn(dtype)
     likelihood, nobs = problem.likelihood, problem.data.nobs()
     pinned = basis.aliased if problem.omit is None else basis.aliased | problem.omit
-    theta = jnp.full_like(nobs, jnp.inf) if likelihood.estimates_theta else None
     design, rows = basis.design.vectorized(problem.data.rows())
     objective = Objective(
         design,
-        likelihood.at_theta(theta),
+        likelihood,
         rows,
         pinned,
         unit_of(likelihood, rows),
@@ -53,7 +54,12 @@ def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
         shrinkage=problem.shrinkage(design, rows, basis.scale, settings.intercept),
         # On a convex loss the check at the end proves the optimum, however the steps were judged.
         by_slope=settings.warm_up and likelihood.is_convex,
+        form=settings.form,
     )
+    search = problem.search(objective, nobs)
+    if isinstance(search, Search) and not settings.covariance:
+        search = search._replace(cox_reid=None)
+    objective = objective if search is None else search.applied(objective)
     start = jnp.where(pinned, 0, _start(basis, objective, problem, settings))
     # The check's own step finishes a resample from where float32 leaves it, if that step is
     # Newton's and nothing is needed but coefficients and their errors.
@@ -62,6 +68,8 @@ def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
         and settings.warm_up
         and likelihood.is_canonical
         and not likelihood.family.has_dispersion
+        and search is None
+        and objective.is_newton
     )
 
     state: Any
@@ -70,25 +78,25 @@ def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
         state, minimize = Descended(start, jnp.int32(0)), _descent(basis, solver)
     else:
         state, minimize = _scoring(basis, objective, start, valid, problem, settings, rough)
-    if theta is None:
+    if search is None:
         state, coef, finished = minimize(objective, state, valid)
     else:
-        cox_reid = (
-            uses_cox_reid(likelihood, nobs - (~pinned).sum()) if settings.covariance else None
-        )
-        (state, coef, finished), theta = _alternate(minimize, objective, state, cox_reid, valid)
-        objective = objective._replace(likelihood=likelihood.at_theta(theta))
+        (state, coef, finished), search = _alternate(minimize, objective, state, search, valid)
+        objective = search.applied(objective)
 
     precision = None if not settings.covariance else jnp.float32 if rough else dtype
     summary = objective.summary(coef, precision, deviance=not rough)
-    step, root, error = _newton_step(basis, objective, coef, summary)
+    if objective.form == "root":
+        step, root, error = _newton_step(basis, objective, coef, summary)
+    else:
+        step, root, error = _lasso_step(basis, objective, coef, summary, state.curvature)
     size, tol, limits = objective.size(coef, step), solver.tolerance(nobs), tolerances(dtype)
     if rough:
         close = size * (error + size) <= tol
     elif isinstance(solver, Descent):
         close = size <= max(10 * tol, limits.noise if solver.optimizer else 100 * tol)
     else:  # the deviance too must be at its least, even if it is tiny
-        decrement = (summary.score * step).sum()
+        decrement = (summary.score * step).sum() - objective.rise(coef, step)
         close = (size <= 10 * tol) & (decrement <= max(tol, limits.step) / 100 * summary.deviance)
     converged = finished & close & jnp.isfinite(error + summary.deviance)
     status = jnp.where(converged, Status.CONVERGED, Status.NOT_CONVERGED)
@@ -97,7 +105,7 @@ def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
         step=basis.to_scaled(state.step if isinstance(state, Iterate) else step),
         root=None if root is None else basis.to_scaled(root),
         summary=summary,
-        theta=theta,
+        theta=None if search is None else search.theta,
         n_iter=state.n_iter,
         status=jnp.where(valid, status, Status.INVALID_INPUT),
         pinned=pinned,
@@ -137,9 +145,25 @@ def _newton_step(
     free = ~pinned if shrinkage is None else ~pinned & ~shrinkage.penalized
     weight = jnp.where(free, jnp.diagonal(summary.information) / basis.mean_squares, 0).max()
     floor = alias_floor(factor.U.astype(coef.dtype), 4 * basis.grain * jnp.sqrt(weight))
-    sound = factor.accurate & jnp.all(pinned | (factor.kept & (factor.pivots > floor)))
-    root, error = cast((factor.root, jnp.where(pinned, 0, factor.error).max()), coef.dtype)
+    # The lasso may split an effect between equal columns, and needs no factor to do so.
+    needed = ~pinned if objective.is_newton else free
+    sound = jnp.all(~needed | (factor.kept & (factor.pivots > floor)))
+    sound &= factor.accurate | (not objective.is_newton)
+    root, error = cast((factor.root, jnp.where(needed, factor.error, 0).max()), coef.dtype)
     return solve(root, summary.score), root, jnp.where(sound, error, jnp.inf)
+
+
+def _lasso_step(
+    basis: Basis, objective: Objective, coef: Array, summary: Summary, curvature: Array
+) -> tuple[Array, Array | None, Array]:
+    """`_newton_step` under an L1 penalty. The root is that of the coefficients left in."""
+    if summary.information is not None:
+        objective, curvature = objective._replace(careful=True), summary.information
+    step, found = FORMS[objective.form].step(objective, curvature, coef, summary.score)
+    root, error = None, jnp.zeros((), coef.dtype)
+    if summary.information is not None:
+        _, root, error = _newton_step(basis, objective.on_support(coef + step), coef, summary)
+    return step, root, jnp.where(found, error, jnp.inf)
 
 
 def _descent(basis: Basis, solver: Descent) -> Minimizer[Descended]:
@@ -161,19 +185,23 @@ def _scoring(
     settings: Settings,
     rough: bool,
 ) -> tuple[Iterate, Minimizer[Iterate]]:
-    state = Iterate.at(start)
-    schedule = Schedule(problem.solver.tolerance(start), problem.solver.max_iter, _MAX_SWEEPS)
+    state, turns = Iterate.at(start), problem.likelihood.estimates_theta or problem.is_firth
+    if objective.form == "operator":
+        state = state._replace(curvature=state.curvature[:0, :0])
+    sweeps = _MAX_SWEEPS if objective.is_newton else 4 * _MAX_SWEEPS
+    schedule = Schedule(problem.solver.tolerance(start), problem.solver.max_iter, sweeps)
     close = jnp.array(False)
     if settings.warm_up:
         # From about 16 columns, a new curvature costs more than the sweeps it would save.
         period = 6 if rough else 1 if len(start) < 16 else 3
+        period = period if objective.is_newton else _LASSO_PERIOD
         sparing = schedule._replace(period=period, stale=1e-3)
         state, close = _warm_up(
             objective, _with_curvature(basis, objective, state, problem), active, sparing
         )
-        schedule = schedule if problem.likelihood.estimates_theta else sparing
+        schedule = schedule if turns else sparing
     elif settings.large:
-        schedule = schedule._replace(period=_LARGE_PERIOD, stale=1e-3, max_sweeps=2 * _MAX_SWEEPS)
+        schedule = schedule._replace(period=_LARGE_PERIOD, stale=1e-3, max_sweeps=2 * sweeps)
         if problem.start is None:
             state = _from_subsample(objective, state, active, schedule)
 
@@ -182,7 +210,7 @@ def _scoring(
     ) -> tuple[Iterate, Array, Array]:
         if rough:
             return state, state.coef, close
-        state = state.resumed() if problem.likelihood.estimates_theta else state
+        state = state.resumed() if turns else state
         state = score(objective._replace(coarse=settings.large), state, active, schedule)
         return state, state.estimate, state.converged
 
@@ -193,7 +221,12 @@ def _with_curvature(
     basis: Basis, objective: Objective, state: Iterate, problem: Problem
 ) -> Iterate:
     """A guess at the curvature, which saves computing the first one."""
-    if problem.root is not None:
+    if objective.form == "matrix":  # which fits from one start and with equal weights will share
+        rough, coef = cast((objective, state.coef), jnp.float32)
+        root = rough.sweep(coef, jnp.array(True)).curvature
+    elif objective.form == "operator":
+        return state
+    elif problem.root is not None:
         root = basis.from_scaled(problem.root * basis.scale[:, None])
     elif basis.transform is not None:
         # At a constant mean, it is a multiple of the identity in an orthonormal basis.
@@ -202,7 +235,7 @@ def _with_curvature(
         root = jnp.diag(jnp.where(objective.pinned, 0, lax.rsqrt(curvature * rows.weights.sum())))
     else:
         return state
-    return state._replace(root=root, drift=jnp.ones_like(state.size))
+    return state._replace(curvature=root.astype(state.coef.dtype), drift=jnp.ones_like(state.size))
 
 
 def _warm_up(
@@ -228,7 +261,7 @@ def _from_subsample(
     if count > n // 6:
         return state
     at = scattered_rows(n, count)
-    rows = Rows(*(values[at] for values in objective.rows))
+    rows = objective.rows.map(lambda values: values[at])
     rows = rows._replace(weights=rows.weights * objective.rows.weights.sum() / rows.weights.sum())
     design = objective.design.take(at)._replace(chunk=objective.design.chunk)
     few = objective._replace(design=design, rows=rows, coarse=True)
@@ -236,31 +269,26 @@ def _from_subsample(
         few, state, active, schedule._replace(tol=3e-3, period=1, stale=0.0, max_sweeps=9)
     )
     start = Iterate.at(found.estimate)._replace(
-        root=found.root, drift=jnp.ones_like(found.size), expected=found.expected
+        curvature=found.curvature, drift=jnp.ones_like(found.size), expected=found.expected
     )
     return select(found.converged, start, state)
 
 
 def _alternate(
-    minimize: Minimizer[T], objective: Objective, state: T, cox_reid: Array | None, active: Array
-) -> tuple[tuple[T, Array, Array], Array]:
-    """Fit the coefficients and theta in turns, starting from the Poisson fit."""
-    Carry = tuple[Array, Array, tuple[Any, Array, Array], Search]
+    minimize: Minimizer[T], objective: Objective, state: T, search: S, active: Array
+) -> tuple[tuple[T, Array, Array], S]:
+    """Fit the coefficients in turns with what the search is for."""
+    Carry = tuple[Array, Array, tuple[Any, Array, Array], Any]
 
     def turn(carry: Carry) -> Carry:
         turns, going, (state, _, _), search = carry
-        current = objective._replace(likelihood=objective.likelihood.at_theta(search.theta))
+        current = search.applied(objective)
         state, coef, finished = minimize(current, state, going)
-        search = search.turn(current, coef, cox_reid, going & finished)
-        going = finished & ~search.settled & (turns < _MAX_TURNS)
+        search = search.turn(current, coef, going & finished)
+        going = finished & ~search.settled & (turns < search.max_turns)
         return turns + 1, going, (state, coef, finished & search.settled), search
 
     zeros = jnp.zeros(objective.pinned.shape, objective.unit.dtype)
-    first = (
-        jnp.array(0),
-        active,
-        (state, zeros, jnp.array(False)),
-        Search.from_poisson(objective.unit),
-    )
+    first = jnp.array(0), active, (state, zeros, jnp.array(False)), search
     *_, result, search = lax.while_loop(lambda carry: carry[1], turn, first)
-    return result, search.theta
+    return result, search

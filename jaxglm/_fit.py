@@ -54,7 +54,7 @@ def fit(
         freq_weights: `(n,)` or `(n, k)` numbers of times that each row was observed.
         offset: `(n,)` or `(n, k)`, added to the linear predictor.
         trials: `(n,)` or `(n, k)` binomial trials; `y` then counts successes.
-        penalty: an `ElasticNet`.
+        penalty: `ElasticNet(alpha, l1_ratio)` or `Firth()`.
         solver: `Fisher()`, the default, or `Descent(optimizer)`.
         start: `(q,)` or `(k, q)` starting coefficients, for q = p + intercept.
         dtype: float32 or float64. By default NumPy data are fitted in float64, and JAX arrays in

@@ -13,7 +13,7 @@ from jaxglm._coded import sparse_source
 from jaxglm._data import Data
 from jaxglm._descent import Descent
 from jaxglm._likelihood import Likelihood
-from jaxglm._penalties import ElasticNet
+from jaxglm._penalties import ElasticNet, Firth
 from jaxglm._problem import Job, Problem
 from jaxglm._scoring import Fisher
 from jaxglm._status import FitWarning
@@ -93,11 +93,12 @@ def prepare(
             )
     likelihood = _numeric_leaves("family", likelihood)
     problem = Problem(data, likelihood, *_checked_method(solver, penalty, X.shape[1]), start)
+    problem = _checked_pairing(problem)
     job = Job(X, problem, _count(problem), bool(intercept))
-    if q > MAX_COEFFICIENTS and problem.solver.wants_covariance(q):
+    if q > MAX_COEFFICIENTS and problem.wants_covariance(q):
         raise ValueError(
             f"The model is too large: it has {q:,} coefficients, and the limit is "
-            f"{MAX_COEFFICIENTS:,}. Use solver=jaxglm.Descent(), or jaxglm.path for a lasso."
+            f"{MAX_COEFFICIENTS:,}. Use solver=jaxglm.Descent(), or an ElasticNet penalty."
         )
 
     dtype, returns_jax = _dtype(X, problem, dtype)
@@ -106,7 +107,7 @@ def prepare(
     job = jax.tree.map(lambda x: x if is_sparse(x) else np.asarray(x), job)
     job = job._replace(X=_canonical(X)) if is_sparse(X) else job
     check_values(job)
-    return job._replace(X=_held(job.X, dtype, batch or job.n_fits is not None)), returns_jax
+    return job._replace(X=held(job.X, dtype, batch or job.n_fits is not None)), returns_jax
 
 
 def _canonical(X: Any) -> Any:
@@ -118,10 +119,10 @@ def _canonical(X: Any) -> Any:
     return X
 
 
-def _held(X: Any, dtype: np.dtype, batch: bool) -> Any:
+def held(X: Any, dtype: np.dtype, batch: bool) -> Any:
     """X in the form that its design operator is made from."""
-    if is_sparse(X):
-        return sparse_source(X, dtype)
+    if is_sparse(X := matrix("X", X)):
+        return sparse_source(_canonical(X), dtype)
     readable = X.dtype.isnative and X.dtype.itemsize <= 8
     if readable and X.size >= (_STREAMED_IN_BATCH if batch else _STREAMED):
         return Strided.of(X, dtype)
@@ -137,8 +138,10 @@ def check_trials(data: Data, likelihood: Likelihood) -> None:
 def _checked_method(solver: Any, penalty: Any, p: int) -> tuple[Any, Any]:
     if not isinstance(solver, Fisher | Descent | None):
         raise TypeError(f"`solver` must be jaxglm.Fisher() or jaxglm.Descent(...), not {solver!r}.")
-    if not isinstance(penalty, ElasticNet | None):
-        raise TypeError(f"`penalty` must be jaxglm.ElasticNet(...), not {penalty!r}.")
+    if not isinstance(penalty, ElasticNet | Firth | None):
+        raise TypeError(
+            f"`penalty` must be jaxglm.ElasticNet(...) or jaxglm.Firth(), not {penalty!r}."
+        )
     if isinstance(penalty, ElasticNet):
         penalty = _numeric_leaves("penalty", penalty)
         if penalty.factor is not None and penalty.factor.shape != (p,):
@@ -151,6 +154,26 @@ def _checked_method(solver: Any, penalty: Any, p: int) -> tuple[Any, Any]:
                 "default solver."
             )
     return solver or Fisher(), penalty
+
+
+def _checked_pairing(problem: Problem) -> Problem:
+    """Refuse what a penalty cannot be combined with, and settle how theta is estimated."""
+    likelihood, family = problem.likelihood, problem.likelihood.family
+    descent = isinstance(problem.solver, Descent)
+    if problem.is_firth:
+        if family.name not in ("binomial", "poisson"):
+            raise ValueError(
+                f"Firth() is for the binomial and Poisson families, not {family.name}."
+            )
+        if descent:
+            raise ValueError(
+                "Firth() needs leverages, which Descent lacks. Use the default solver."
+            )
+    if likelihood.estimates_theta and problem.net is not None:
+        if vars(family)["method"] == "cox_reid":
+            raise ValueError('Under ElasticNet, theta is estimated by method="ml" only.')
+        return problem._replace(likelihood=likelihood._replace(family=family._replace(method="ml")))
+    return problem
 
 
 def _numeric_leaves(name: str, record: Any) -> Any:
@@ -177,6 +200,26 @@ def per_row(name: str, values: Any, n: int) -> Any:
             f"not {array.shape}."
         )
     return array
+
+
+def label_codes(name: str, labels: Any, n: int, present: Any) -> Any:
+    """Labels as integers below n."""
+    if labels is None:
+        return None
+    if np.shape(labels) != (n,):
+        raise ValueError(
+            f"`{name}` must have shape ({n},), one label per row, not {np.shape(labels)}."
+        )
+    if is_traced(labels):
+        return jnp.unique(labels, return_inverse=True, size=n)[1].astype(jnp.int32)
+    labels = np.asarray(labels)
+    used = np.ones(n, bool) if present is None or is_traced(present) else np.asarray(present)
+    if labels.dtype.kind in "fO":
+        known = np.array([x is not None and str(x) not in ("nan", "<NA>", "NaT") for x in labels])
+        enforce(f"`{name}` must not be missing", known | ~used, labels, range(n))
+    codes = np.zeros(n, np.int32)
+    codes[used] = np.unique(labels[used], return_inverse=True)[1]
+    return codes
 
 
 def _count(problem: Problem) -> int | None:

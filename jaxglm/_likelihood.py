@@ -5,10 +5,10 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from jaxglm._calculus import with_curvature, with_slope
+from jaxglm._calculus import log, with_curvature, with_slope
 from jaxglm._families import Binomial, Family, Gaussian, NegativeBinomial
 from jaxglm._links import CLogLog, Identity, Link, Log, Logit, LogLog, Probit
-from jaxglm._tree import Record
+from jaxglm._tree import Record, select
 
 _CANONICAL = {"gaussian": Identity, "binomial": Logit, "poisson": Log}
 _CONVEX: dict[str, type | tuple[type, ...]] = _CANONICAL | {
@@ -72,6 +72,19 @@ class Likelihood(Record):
     def information(self, eta: Array) -> Array:
         """The expected curvature, which is R's working weight."""
         return self.family.information(*with_slope(self.link.mean, eta))
+
+    def adjustment(self, eta: Array) -> tuple[Array, Array, Array]:
+        """Firth's loss for each unit of leverage, -log |mu'| / 2, with its slope and curvature."""
+
+        def loss(eta: Array) -> Array:
+            mean, slope = with_slope(self.link.mean, eta)
+            level, rate = mean.log, slope.log
+            if self.family.takes_trials:  # from the nearer tail, where the logarithm is accurate
+                upper = mean.log_complement, slope.log_complement
+                level, rate = select(mean.value > 0.5, upper, (level, rate))
+            return -(level + log(jnp.abs(rate))) / 2
+
+        return with_curvature(loss, eta)
 
     def pearson_residual(self, y: Array, eta: Array) -> Array:
         mean = self.link.mean(eta)

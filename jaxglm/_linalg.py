@@ -225,14 +225,24 @@ def conjugate_gradients(
         coef = out_of(u)
         return into(design.rmatvec(weights * design.matvec(coef)) + ridge * coef)
 
-    return out_of(lax.custom_linear_solve(product, into(vector), _iterate, symmetric=True))
+    return out_of(solve_positive(product, into(vector)))
 
 
-def _iterate(product: Callable[[Array], Array], vector: Array) -> Array:
+def solve_positive(product: Callable[[Array], Array], vector: Array) -> Array:
+    """A positive definite system, solved to rounding and differentiably."""
+
     # JAX's own `cg` cannot be transposed inside a derivative rule.
-    size = jnp.abs(vector).max()
-    residual = vector / jnp.where(size > 0, size, 1)
-    least = tolerances(vector.dtype).eps ** 1.44 * dot(residual, residual)
+    def solver(product: Callable[[Array], Array], vector: Array) -> Array:
+        size = jnp.abs(vector).max()
+        vector = vector / jnp.where(size > 0, size, 1)
+        goal = tolerances(vector.dtype).eps ** 1.44 * dot(vector, vector)
+        return iterate(product, vector, goal, 3 * len(vector) + 20) * size
+
+    return lax.custom_linear_solve(product, vector, solver, symmetric=True)
+
+
+def iterate(product: Callable[[Array], Array], vector: Array, goal: Array, steps: Any) -> Array:
+    """Conjugate gradients, until the residual's sum of squares is down to `goal`."""
     State = tuple[Array, Array, Array, Array]
 
     def step(state: State) -> State:
@@ -243,8 +253,6 @@ def _iterate(product: Callable[[Array], Array], vector: Array) -> Array:
         return count + 1, x, residual, residual + dot(residual, residual) / before * direction
 
     def unfinished(state: State) -> Array:
-        return (dot(state[2], state[2]) > least) & (state[0] < 3 * len(vector) + 20)
+        return (dot(state[2], state[2]) > goal) & (state[0] < steps)
 
-    return (
-        lax.while_loop(unfinished, step, (jnp.array(0), 0 * residual, residual, residual))[1] * size
-    )
+    return lax.while_loop(unfinished, step, (jnp.array(0), 0 * vector, vector, vector))[1]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -21,6 +21,8 @@ from jaxglm._tree import Record, cast, static
 
 # A row whose curvature has underflowed still pulls, as if its optimum were this far away.
 _FARTHEST = 1e6
+
+Form = Literal["root", "matrix", "operator"]
 
 
 class Sweep(NamedTuple):
@@ -52,19 +54,53 @@ class Objective(Record):
     careful: bool = static(default=False)  # whether to factor the curvature to full accuracy
     by_slope: bool = static(default=False)  # whether to leave the value at zero, saving its logs
     coarse: bool = static(default=False)  # whether to sum the curvature of a sweep in float32
+    form: Form = static(default="root")  # in which the scoring loop keeps the curvature
+
+    @property
+    def is_newton(self) -> bool:
+        """Whether steps from a fresh, observed curvature converge quadratically."""
+        return self.form == "root"
+
+    def rise(self, coef: Array, step: Array) -> Array | int:
+        """What a step adds to the L1 penalty, which the score leaves out."""
+        return 0 if self.shrinkage is None else self.shrinkage.rise(coef, step)
+
+    def on_support(self, coef: Array) -> "Objective":
+        """With the zeros of an L1 penalty pinned."""
+        if self.shrinkage is None:
+            return self
+        return self._replace(pinned=self.pinned | self.shrinkage.zeroed(coef))
+
+    def unadjusted(self) -> "Objective":
+        """Without Firth's adjustment or a barrier, so that its curvature is the information."""
+        return self._replace(rows=self.rows._replace(leverage=None), barrier=None)
 
     def predictor(self, coef: Array) -> Array:
         return self.design.matvec(coef) + self.rows.offset
 
-    def _expansion(self, y: Array, eta: Array, expected: Array) -> tuple[Array, Array, Array]:
+    def _expansion(self, rows: Rows, eta: Array, expected: Array) -> tuple[Array, Array, Array]:
+        y = rows.y
+
         def at(eta: Array) -> tuple[Array, Array, Array]:
             loss, slope, observed = self.likelihood.expansion(y, eta)
             information = self.likelihood.information(eta)
             if self.careful and not self.likelihood.link.has_units:
                 information = jnp.maximum(information, jnp.abs(slope) / _FARTHEST)
+            if rows.leverage is not None:
+                added = [rows.leverage * term for term in self.likelihood.adjustment(eta)]
+                loss, slope, observed = loss + added[0], slope + added[1], observed + added[2]
+                information += jnp.maximum(added[2], 0)
+            if self.form != "root" and not self.likelihood.is_convex:
+                # Nothing will test the curvature for definiteness, so each row must give some.
+                observed = jnp.maximum(observed, information / 16)
             return loss, slope, jnp.where(expected, information, observed)
 
         return at(eta) if self.barrier is None else self.barrier.added(at, self.likelihood, y, eta)
+
+    def curvatures(self, coef: Array) -> Array:
+        """(n,) The weights W of the observed curvature X'WX."""
+        expansion = self._expansion(self.rows, self.predictor(coef), jnp.array(False))
+        return self.rows.weighted(expansion[2])
 
     def sweep(
         self, coef: Array, expected: Array, fresh: Array | bool = True, basis: Array | None = None
@@ -75,7 +111,7 @@ class Objective(Record):
         """
 
         def sums(fresh: Array | bool, part: Design, rows: Rows) -> Sweep:
-            terms = self._expansion(rows.y, part.matvec(coef) + rows.offset, expected)
+            terms = self._expansion(rows, part.matvec(coef) + rows.offset, expected)
             loss, slope, weights = map(rows.weighted, terms)
 
             def gram(weights: Array) -> Array:
@@ -160,7 +196,10 @@ class Objective(Record):
             if information is not None:
                 weights = rows.weighted(likelihood.information(eta))
                 gram = cast(part, information).gram(weights.astype(information))
-            score = -part.rmatvec(rows.weighted(likelihood.expansion(rows.y, eta)[1]))
+            slope = likelihood.expansion(rows.y, eta)[1]
+            if rows.leverage is not None:
+                slope += rows.leverage * likelihood.adjustment(eta)[1]
+            score = -part.rmatvec(rows.weighted(slope))
             return Summary(
                 _deviance(likelihood, rows, eta) if deviance else zero, pearson, score, gram
             )

@@ -14,7 +14,8 @@ _SMALL = 2**17  # entries of X times fits
 def padded(job: Job) -> Job:
     """Add absent rows, empty columns, and the defaults of the per-row arguments."""
     (n, q), problem = job.shape, job.problem
-    if n * q * (job.n_fits or 1) > _SMALL or problem.resampler is not None:
+    small = n * q * (job.n_fits or 1) <= _SMALL and isinstance(job.X, np.ndarray)
+    if not small or problem.resampler is not None:
         return job
     rows, columns = max(256, power_of_two(n)), max(8, power_of_two(q))
 
@@ -26,8 +27,8 @@ def padded(job: Job) -> Job:
         return result
 
     penalty = problem.penalty
-    if penalty is not None:
-        penalty = penalty._replace(factor=grown(penalty.factor, columns - job.intercept))
+    if problem.net is not None:
+        penalty = problem.net._replace(factor=grown(problem.net.factor, columns - job.intercept))
     ones = np.ones(n)
     trials = ones if problem.likelihood.family.takes_trials else None
     defaults = Data(None, ones, ones, 0 * ones, trials)

@@ -25,6 +25,18 @@ class Shrinkage(NamedTuple):
         """The part of the penalty that is not smooth."""
         return jnp.zeros((), coef.dtype) if self.l1 is None else (self.l1 * jnp.abs(coef)).sum()
 
+    def rise(self, coef: Array, step: Array) -> Array | int:
+        """What a step adds to the `kink`, without the cancellation."""
+        if self.l1 is None:
+            return 0
+        end = coef + step
+        change = jnp.where(coef * end > 0, jnp.sign(coef) * step, jnp.abs(end) - jnp.abs(coef))
+        return (self.l1 * change).sum()
+
+    def zeroed(self, coef: Array) -> Array:
+        """(q,) The coefficients that the L1 part holds at zero."""
+        return jnp.zeros(coef.shape, bool) if self.l1 is None else (coef == 0) & (self.l1 > 0)
+
     def value(self, coef: Array) -> Array:
         return (self.l2 * coef**2).sum() / 2 + self.kink(coef)
 
@@ -70,3 +82,17 @@ class ElasticNet(Record):
         strength = total * self.alpha * jnp.pad(factor, (int(intercept), 0))
         l1 = strength * self.l1_ratio * unit if self.has_l1 else None
         return Shrinkage(strength * (1 - self.l1_ratio) * unit**2, l1)
+
+
+class Firth(Record):
+    """Mean bias reduction, for the binomial and Poisson families under any link.
+
+    Under the logit and log links this is the penalty of Jeffreys's prior, and the estimates are
+    finite even if the data are separated. Standard errors come from the ordinary information, and
+    the deviance carries no penalty.
+
+    >>> X, y = [[0.0], [1.0]], [0, 10]
+    >>> fit = jaxglm.fit(X, y, "binomial", trials=10, penalty=jaxglm.Firth())
+    >>> np.exp(fit.coef).round(4)
+    array([4.76e-02, 4.41e+02])
+    """

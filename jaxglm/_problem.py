@@ -11,15 +11,19 @@ from jax.typing import DTypeLike
 from jaxglm._data import Data, Rows
 from jaxglm._descent import Descent
 from jaxglm._design import Design
+from jaxglm._firth import Leverages
 from jaxglm._likelihood import Likelihood
-from jaxglm._objective import Objective, Summary
-from jaxglm._penalties import ElasticNet, Shrinkage
+from jaxglm._objective import Form, Objective, Summary
+from jaxglm._penalties import ElasticNet, Firth, Shrinkage
 from jaxglm._precision import dot
 from jaxglm._resampling import Resampler
 from jaxglm._scoring import Fisher
 from jaxglm._status import Status
 from jaxglm._streamed import Source, Strided
+from jaxglm._theta import Search, uses_cox_reid
 from jaxglm._tree import Record, cast, is_sparse, static
+
+_WIDEST_PENALIZED = 2048  # columns, up to which a penalized fit's information is formed
 
 
 class Problem(NamedTuple):
@@ -28,7 +32,7 @@ class Problem(NamedTuple):
     data: Data
     likelihood: Likelihood
     solver: Fisher | Descent
-    penalty: ElasticNet | None = None
+    penalty: ElasticNet | Firth | None = None
     start: Any = None  # (q,)
     omit: Any = None  # (q,) marks columns to leave out, for submodels of one X
     root: Any = None  # (q, q) of the inverse curvature near the start, if that is known
@@ -46,8 +50,25 @@ class Problem(NamedTuple):
     def shrinkage(
         self, design: Design, rows: Rows, scale: Array, intercept: bool
     ) -> Shrinkage | None:
-        penalty = self.penalty
-        return None if penalty is None else penalty.shrinkage(design, rows, scale, intercept)
+        return self.net.shrinkage(design, rows, scale, intercept) if self.net else None
+
+    def search(self, objective: Objective, nobs: Array) -> Search | Leverages | None:
+        """What is to be fitted in turns with the coefficients."""
+        if self.likelihood.estimates_theta:
+            df_resid = nobs - (~objective.pinned).sum()
+            return Search.from_poisson(nobs, uses_cox_reid(self.likelihood, df_resid))
+        return Leverages.equal(objective) if self.is_firth else None
+
+    @property
+    def net(self) -> ElasticNet | None:
+        return self.penalty if isinstance(self.penalty, ElasticNet) else None
+
+    @property
+    def is_firth(self) -> bool:
+        return isinstance(self.penalty, Firth)
+
+    def wants_covariance(self, q: int) -> bool:
+        return self.solver.wants_covariance(q) and (self.net is None or q <= _WIDEST_PENALIZED)
 
     @property
     def axes(self) -> "Problem":
@@ -56,7 +77,7 @@ class Problem(NamedTuple):
         def beyond(ndim: int, tree: Any) -> Any:
             return jax.tree.map(lambda leaf: 0 if np.ndim(leaf) > ndim else None, tree)
 
-        penalty = self.penalty and beyond(0, self.penalty)._replace(factor=None)
+        penalty = beyond(0, self.net)._replace(factor=None) if self.net else self.penalty
         return beyond(1, self)._replace(
             penalty=penalty,
             likelihood=beyond(0, self.likelihood),
@@ -112,6 +133,7 @@ class Settings(NamedTuple):
     lanes: int = 1  # fits per block
     lean: bool = False  # whether only the coefficients and their standard errors are wanted
     covariance: bool = True  # whether q by q matrices may be formed
+    form: Form = "root"
 
 
 class Estimate(NamedTuple):
@@ -153,6 +175,8 @@ def spread_of(
     if shrinkage is not None and root is not None:  # the trace of the hat matrix
         used = jnp.where(variances > 0, 1 - shrinkage.l2 * variances, 0)
     df_resid = nobs - used.sum()
+    if shrinkage is not None and root is None:
+        df_resid = jnp.where((shrinkage.l2 * used).any(), jnp.nan, df_resid)
     dispersion = jnp.ones_like(nobs)
     if likelihood.family.has_dispersion:
         dispersion = pearson / jnp.where(df_resid > 0, df_resid, 1)
@@ -179,9 +203,8 @@ class Outcome(NamedTuple):
     def report(self, objective: Objective, scale: Array, nobs: Array) -> Estimate:
         """Return to the caller's units, and blank out what the status does not support."""
         likelihood, shrinkage, status = objective.likelihood, objective.shrinkage, self.status
-        spread = spread_of(
-            likelihood, self.summary.pearson, nobs, self.root, self.pinned, shrinkage
-        )
+        unused = self.pinned if shrinkage is None else self.pinned | shrinkage.zeroed(self.coef)
+        spread = spread_of(likelihood, self.summary.pearson, nobs, self.root, unused, shrinkage)
         valid = status != Status.INVALID_INPUT
         known = (spread.df_resid > 0) | (not likelihood.family.has_dispersion)
         wald = (status == Status.CONVERGED) | (status == Status.SEPARATED)

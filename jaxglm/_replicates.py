@@ -64,7 +64,7 @@ class Plan(Record):
         )
 
     def checked_method(self, method: str | None) -> str:
-        penalized = self.job.problem.penalty is not None
+        penalized = self.job.problem.net is not None
         has_bca = self.kind in ("pairs", "trials") and not penalized and self.fit.root is not None
         if method is None:
             return "bca" if has_bca else "percentile"
@@ -74,7 +74,7 @@ class Plan(Record):
             )
         if method == "bca" and not has_bca:
             raise ValueError(
-                'BCa needs pairs or trials, no penalty, and a covariance. Use "percentile".'
+                'BCa needs pairs or trials, no ElasticNet, and a covariance. Use "percentile".'
             )
         if method == "studentized" and (self.fit.root is None or penalized):
             raise ValueError('Studentized intervals need standard errors. Use "percentile".')

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxglm._curvature import FORMS
 from jaxglm._lanes import any_lane, share
-from jaxglm._linalg import solve
 from jaxglm._objective import Objective
-from jaxglm._precision import dot, tolerances
+from jaxglm._precision import tolerances
 from jaxglm._tree import Record, select, static
 
 _SHORTEST = 2.0**-50  # the fraction of a step at which backtracking gives up
@@ -67,8 +67,8 @@ class Iterate(NamedTuple):
     size: Array  # of the whole step, by `Objective.size`
     score: Array  # at `coef`
     ratio: Array  # of this step's size to the one before
-    root: Array  # of the inverse curvature
-    drift: Array  # the distance moved since `root` was computed; infinite if it is of no use
+    curvature: Array  # in the objective's form
+    drift: Array  # the distance moved since `curvature` was computed; infinite if it is of no use
     expected: Array  # whether the next curvature is the expected one
     n_iter: Array
     converged: Array
@@ -86,7 +86,7 @@ class Iterate(NamedTuple):
             size=zero,
             score=jnp.zeros_like(coef),
             ratio=zero + 1,
-            root=jnp.zeros((len(coef), len(coef)), coef.dtype),
+            curvature=jnp.zeros((len(coef), len(coef)), coef.dtype),
             drift=far,
             expected=jnp.asarray(n_iter) == 0,
             n_iter=jnp.asarray(n_iter, jnp.int32),
@@ -104,7 +104,7 @@ class Iterate(NamedTuple):
         return Iterate.at(self.estimate, self.n_iter)._replace(
             size=self.size,
             ratio=jnp.where(self.converged, 0, self.ratio),
-            root=self.root,
+            curvature=self.curvature,
             drift=self.drift + self.size,
         )
 
@@ -137,38 +137,44 @@ def score(objective: Objective, state: Iterate, active: Array, schedule: Schedul
 
 def _advance(objective: Objective, state: Iterate, urgent: Array, schedule: Schedule) -> Iterate:
     """Try the proposed step. If it is good, propose the next from there; if not, shorten it."""
-    limits = tolerances(state.coef.dtype)
+    limits, form = tolerances(state.coef.dtype), FORMS[objective.form]
     first = jnp.isinf(state.value)
     coef = state.coef + state.length * state.step
     drift = jnp.where(first, state.drift, state.drift + state.length * state.size)
     # Counting steps, rather than judging each fit, keeps the fits of a block in step.
     due = ((state.n_iter + 1) % schedule.period == 0) & (state.size * state.ratio > schedule.stale)
     fresh = due | jnp.isinf(drift) | ((state.ratio > 0.6) & (state.n_iter > 2))
-    always = schedule.period == 1 and not schedule.stale
+    always = (schedule.period == 1 and not schedule.stale) or objective.form == "operator"
     wanted = True if always else any_lane(urgent & fresh)
     fresh = (fresh & wanted) | always
-    value, gradient, curvature = objective.sweep(coef, state.expected, wanted)
+    summed = False if objective.form == "operator" else wanted
+    value, gradient, curvature = objective.sweep(coef, state.expected, summed)
 
-    def factor(curvature: Array) -> tuple[Array, Array]:
-        factor = objective.factor(curvature, coef, state.expected)
-        return factor.root, jnp.all(factor.kept | objective.pinned)
+    def keep(curvature: Array) -> tuple[Array, Array]:
+        return form.kept(objective, curvature, coef, state.expected)
 
     def reuse(_: Array) -> tuple[Array, Array]:
         return stale, jnp.isfinite(drift)
 
-    stale = _secant(state, gradient) if schedule.period > 1 else state.root
-    new = factor(curvature) if wanted is True else lax.cond(wanted, factor, reuse, curvature)
-    root, definite = select(fresh, new, reuse(curvature))
-    step = solve(root, gradient)
+    stale = state.curvature
+    if schedule.period > 1 and not always:
+        taken = state.length * state.step
+        usable = ((taken * (state.score - gradient)).sum() > 0) & (state.size > limits.noise**2)
+        corrected = form.corrected(stale, taken, state.score, gradient)
+        stale = jnp.where(usable & jnp.isfinite(corrected), corrected, stale)
+    new = keep(curvature) if wanted is True else lax.cond(wanted, keep, reuse, curvature)
+    kept, definite = select(fresh, new, reuse(curvature))
+    step, found = form.step(objective, kept, coef, gradient)
     size = objective.size(coef, step)
 
     # Near the optimum the objective changes by less than its rounding error. The slopes at the two
     # ends of the step still show whether it went down.
-    decrement = (state.score * state.step).sum()
+    rise = objective.rise(state.coef, state.step)
+    decrement = (state.score * state.step).sum() - rise
     rounding = 64 * limits.eps * jnp.abs(state.value)
     lower = value < state.value - rounding - 1e-4 * state.length * decrement
     level = (value <= state.value + rounding) | (state.length * state.size < 0.01)
-    downhill = (gradient * state.step).sum() >= -0.9 * decrement
+    downhill = (gradient * state.step).sum() - rise >= -0.9 * decrement
     downhill |= decrement < limits.eps * rounding  # the slopes too are rounding error
     accepted = jnp.isfinite(value) & jnp.isfinite(size) & (first | lower | (level & downhill))
 
@@ -177,9 +183,10 @@ def _advance(objective: Objective, state: Iterate, urgent: Array, schedule: Sche
     newton = fresh & ~state.expected
     ratio = jnp.where(size < state.size, size / state.size, 1)
     rate = jnp.where(fresh, ratio, jnp.maximum(ratio, state.ratio))
-    remaining = jnp.where(state.expected, size, size * jnp.minimum(rate, age + size))
+    linear = state.expected | (not objective.is_newton)
+    remaining = jnp.where(linear, size, size * jnp.minimum(rate, age + size))
     # Newton steps this small shrink fast, unless they are rounding noise.
-    noise = newton & ~first & (size <= limits.noise) & (ratio > 0.5)
+    noise = newton & objective.is_newton & ~first & (size <= limits.noise) & (ratio > 0.5)
     close = (remaining <= schedule.tol) & (size <= max(limits.noise, schedule.tol**0.4))
     moved = Iterate(
         coef=coef,
@@ -189,11 +196,11 @@ def _advance(objective: Objective, state: Iterate, urgent: Array, schedule: Sche
         size=size,
         score=gradient,
         ratio=ratio,
-        root=root,
+        curvature=kept,
         drift=jnp.where(definite, age, jnp.inf),
         expected=(~definite & ~state.expected) | (wary & (size > 1)),
         n_iter=state.n_iter + 1,
-        converged=definite & (close | noise),
+        converged=definite & found & (close | noise),
         stalled=~definite & state.expected & (size <= limits.noise),
     )
     length = state.length * jnp.where(jnp.isfinite(value + size), 0.5, 0.25)
@@ -202,16 +209,6 @@ def _advance(objective: Objective, state: Iterate, urgent: Array, schedule: Sche
         length=length, converged=floor, stalled=first | (length * state.size < _SHORTEST)
     )
     return select(accepted, moved, shortened)
-
-
-def _secant(state: Iterate, gradient: Array) -> Array:
-    """Correct a stale curvature along the step just taken: the BFGS update, applied to its root."""
-    step, change = state.length * state.step, state.score - gradient
-    whitened, observed = dot(state.score, state.root), dot(change, state.root)
-    bend = (step * change).sum()
-    correction = (whitened * jnp.sqrt(bend / (whitened**2).sum()) - observed) / bend
-    usable = (bend > 0) & (state.size > tolerances(step.dtype).noise ** 2)
-    return state.root + step[:, None] * jnp.where(usable, correction, 0)
 
 
 def _first_length(objective: Objective, size: Array) -> Array:

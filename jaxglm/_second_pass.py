@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxglm._barrier import Barrier
 from jaxglm._basis import Scaled
+from jaxglm._firth import Leverages
 from jaxglm._linalg import Factor, null_space, orthogonalize, solve
 from jaxglm._objective import Objective, unit_of
 from jaxglm._precision import dot
@@ -20,7 +21,7 @@ from jaxglm._scoring import Iterate, Schedule, score
 from jaxglm._separation import Separation, extend, limit_deviance, near_limit
 from jaxglm._start import null_intercept, typical_mean
 from jaxglm._status import Status
-from jaxglm._theta import Search, uses_cox_reid
+from jaxglm._theta import Search
 from jaxglm._tree import select
 
 _SWEEPS_PER_ROUND = 8
@@ -32,7 +33,7 @@ class _Round(NamedTuple):
     hint: Array  # (q,) the latest step
     separation: Separation
     barrier: Barrier | None
-    search: Search | None
+    search: Search | Leverages | None
     status: Array
     going: Array
     number: Array
@@ -51,22 +52,22 @@ def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Set
     pinned = omit | (~rank.kept & ~penalized)
     lost = null_space(rank, design, present, first.aliased | penalized)
     typical = typical_mean(likelihood, rows)
-    search = Search.from_poisson(nobs) if likelihood.estimates_theta else None
-    cox_reid = uses_cox_reid(likelihood, nobs - (~pinned).sum())
     guess, hint = (_unalias(rank, pinned, x * matrix.scale) for x in (first.coef, first.step))
     barrier = Barrier.first(typical, guess) if likelihood.has_edges else None
     unit = unit_of(likelihood, rows)
     whole = Objective(design, likelihood, rows, pinned, unit, shrinkage=shrinkage, careful=True)
+    whole = whole._replace(form="root" if settings.form == "root" else "matrix")
+    search = problem.search(whole, nobs)
+    can_separate = likelihood.can_separate and not problem.is_firth
     schedule = Schedule(problem.solver.tolerance(nobs), problem.solver.max_iter, _SWEEPS_PER_ROUND)
 
-    def objective_at(search: Search | None, barrier: Barrier | None) -> Objective:
-        theta = None if search is None else search.theta
-        return whole._replace(likelihood=likelihood.at_theta(theta), barrier=barrier)
+    def objective_at(search: Search | Leverages | None, barrier: Barrier | None) -> Objective:
+        return (whole if search is None else search.applied(whole))._replace(barrier=barrier)
 
     def advance(state: _Round) -> _Round:
         objective = objective_at(state.search, state.barrier)
         iterate, separation = state.iterate, state.separation
-        if likelihood.can_separate:
+        if can_separate:
             separation = extend(separation, objective, iterate.coef, state.hint, state.going)
             changed = (separation.rows != state.separation.rows).any()
             iterate = select(changed, Iterate.at(iterate.coef, iterate.n_iter), iterate)
@@ -79,7 +80,7 @@ def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Set
             iterate.converged,
         )
         if search is not None:
-            search = search.turn(objective, coef, cox_reid, state.going & solved)
+            search = search.turn(objective, coef, state.going & solved)
             solved &= search.settled
         status = jnp.where(solved, Status.CONVERGED, Status.NOT_CONVERGED)
         if barrier is not None:
@@ -124,10 +125,11 @@ def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Set
     whole = objective_at(state.search, None)
     objective = separation.remainder(whole)
     summary = objective.summary(coef, coef.dtype)
-    factor = objective.factor(summary.information, coef, yes)
+    factor = objective.on_support(coef).unadjusted().factor(summary.information, coef, yes)
     beyond = limit_deviance(separation, whole, coef)
     summary = summary._replace(deviance=summary.deviance + beyond, pearson=summary.pearson + beyond)
-    reliable = factor.accurate & jnp.all(factor.kept | separation.pinned)
+    needed = ~penalized | whole.is_newton
+    reliable = factor.accurate & jnp.all(factor.kept | separation.pinned | ~needed)
     on_edge = state.status == Status.BOUNDARY
     done = (on_edge | ((state.status == Status.CONVERGED) & reliable)) & rank.accurate
     done &= jnp.isfinite(summary.deviance)
@@ -135,7 +137,7 @@ def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Set
     status = jnp.where(separated, Status.SEPARATED, state.status)
     return Outcome(
         summary=summary,
-        coef=near_limit(separation, whole, coef) if likelihood.can_separate else coef,
+        coef=near_limit(separation, whole, coef) if can_separate else coef,
         step=state.hint,
         root=jnp.where(on_edge, jnp.nan, factor.root),
         theta=None if state.search is None else state.search.theta,

@@ -1,7 +1,7 @@
 """Estimating the theta of a negative binomial, in turns with the coefficients."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,7 +13,7 @@ from jaxglm._likelihood import Likelihood
 from jaxglm._linalg import solve
 from jaxglm._objective import Objective
 from jaxglm._precision import tolerances
-from jaxglm._tree import select
+from jaxglm._tree import Record, select
 
 ML_FROM_DF = 100  # "auto" uses maximum likelihood from this many residual degrees of freedom
 _MAX_STEPS = 60
@@ -52,7 +52,7 @@ def _adjustment(objective: Objective, coef: Array, theta: Array) -> _Adjustment:
     return _Adjustment(rows.weighted(variance * information), trend)
 
 
-class Search(NamedTuple):
+class Search(Record):
     """The search for a theta that is the best one at the means fitted with it.
 
     That is an optimum of the profile likelihood, or of Cox and Reid's adjusted one. Taking turns
@@ -67,11 +67,17 @@ class Search(NamedTuple):
     shortfall: Array  # from there to the best theta at its means
     low: Array
     high: Array
+    cox_reid: Array | None
+
+    max_turns: ClassVar = 12
 
     @staticmethod
-    def from_poisson(like: Array) -> "Search":
+    def from_poisson(like: Array, cox_reid: Array | None) -> "Search":
         far = jnp.full_like(like, jnp.inf)
-        return Search(far, far < 0, far, far, far, -far, far)
+        return Search(far, far < 0, far, far, far, -far, far, cox_reid)
+
+    def applied(self, objective: Objective) -> Objective:
+        return objective._replace(likelihood=objective.likelihood.at_theta(self.theta))
 
     @property
     def hopeless(self) -> Array:
@@ -80,13 +86,12 @@ class Search(NamedTuple):
 
     def reopened(self) -> "Search":
         """From the same theta, for an objective that has changed."""
-        return Search.from_poisson(self.theta)._replace(theta=self.theta, origin=self.origin)
+        fresh = Search.from_poisson(self.theta, self.cox_reid)
+        return fresh._replace(theta=self.theta, origin=self.origin)
 
-    def turn(
-        self, objective: Objective, coef: Array, cox_reid: Array | None, active: Array
-    ) -> "Search":
+    def turn(self, objective: Objective, coef: Array, active: Array) -> "Search":
         """Propose the next theta from a fit that has converged at the current one."""
-        best, found, largest = _best_theta(objective, coef, self.theta, cox_reid, active)
+        best, found, largest = _best_theta(objective, coef, self.theta, self.cox_reid, active)
         first = jnp.isinf(self.origin)
         origin = jnp.where(first, 0.1 / largest, self.origin)
         position = jnp.log(1 / self.theta + origin)
@@ -108,7 +113,8 @@ class Search(NamedTuple):
         poisson = jnp.isinf(best) & ~halve
         theta = jnp.where(poisson, jnp.inf, 1 / jnp.maximum(jnp.exp(new) - origin, 0))
         theta = jnp.where(settled, self.theta, theta)
-        return select(active, Search(theta, settled, origin, position, shortfall, low, high), self)
+        moved = Search(theta, settled, origin, position, shortfall, low, high, self.cox_reid)
+        return select(active, moved, self)
 
 
 def _best_theta(

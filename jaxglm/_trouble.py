@@ -21,7 +21,8 @@ _ADVICE = {
         "Separation: no finite estimate exists for {diverged}, as happens when a group has no "
         "events or the predictors split the outcomes. Those values show only a direction, and "
         "their standard errors are NaN; the deviance and the other coefficients hold. Use a "
-        "likelihood-ratio test, or merge the sparse levels."
+        "likelihood-ratio test, merge the sparse levels, or for binomial and Poisson data get "
+        "finite estimates with penalty=jaxglm.Firth()."
     ),
     Status.BOUNDARY: (
         "The optimum is on the boundary of the valid means, so standard errors and p-values are "

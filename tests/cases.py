@@ -59,7 +59,13 @@ def reference_arguments(case):
         "intercept": intercept,
         **family_and_link(case),
         **per_row,
-    }
+    } | penalty(case)
+
+
+def penalty(case):
+    if case.get("penalty"):
+        return {"penalty": jaxglm.ElasticNet(**case["penalty"])}
+    return {"penalty": jaxglm.Firth()} if case.get("firth") else {}
 
 
 def hard_arguments(case):

@@ -44,3 +44,16 @@ def assert_same_fit(fit, other, at=(), rtol=1e-7):
     for name in ("se", "deviance", "dispersion", "df_resid"):
         values = np.asarray(getattr(fit, name))[at]
         assert_allclose(values, getattr(other, name), rtol=rtol, atol=1e-12, err_msg=name)
+
+
+def kkt_residual(X, y, coef, alpha, l1_ratio, factor=1.0, slope=None):
+    """The largest gradient that an elastic net leaves unbalanced, relative to alpha.
+
+    `slope` gives that of each row's log-likelihood from its linear predictor; by default, logistic.
+    """
+    eta = coef[0] + X @ coef[1:]
+    residual = y - special.expit(eta) if slope is None else slope(eta)
+    b, l1 = coef[1:], alpha * factor * l1_ratio
+    force = residual @ X / len(y) - alpha * factor * (1 - l1_ratio) * b
+    excess = np.where(b == 0, np.maximum(np.abs(force) - l1, 0), np.abs(force - l1 * np.sign(b)))
+    return max(excess.max(), abs(residual.mean())) / alpha
