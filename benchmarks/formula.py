@@ -1,5 +1,7 @@
 """From a data frame and a formula: to a printed summary, and with many factors."""
 
+from functools import partial
+
 import numpy as np
 
 from benchmarks.data import Job, simulate
@@ -84,7 +86,7 @@ def ours_with_factors(job):
     return call
 
 
-def glum_with_factors(job):
+def glum_with_factors(job, tol):
     """By its categorical columns, which is faster than its formulas."""
     import tabmat
     from glum import GeneralizedLinearRegressor
@@ -93,7 +95,7 @@ def glum_with_factors(job):
 
     def call():
         X = tabmat.from_df(predictors, drop_first=True)
-        model = GeneralizedLinearRegressor(family=job.family, alpha=0, gradient_tol=1e-7).fit(X, y)
+        model = GeneralizedLinearRegressor(family=job.family, alpha=0, gradient_tol=tol).fit(X, y)
         mu = model.predict(X)
         edge = X.transpose_matvec(mu)
         information = np.block([[mu.sum(), edge], [edge[:, None], X.sandwich(mu)]])
@@ -114,6 +116,9 @@ SUITES = [
         "Factors, from a data frame to coefficients and errors",
         [Job("poisson", "log", 600_000, 4 + sum(LEVELS) - len(LEVELS))],
         Contender("jaxglm", ours_with_factors),
-        [Contender("glum", glum_with_factors)],
+        [
+            Contender(f"glum at {tol:g}", partial(glum_with_factors, tol=tol))
+            for tol in (1e-4, 1e-7)
+        ],
     ),
 ]

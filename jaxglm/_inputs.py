@@ -17,13 +17,13 @@ from jaxglm._penalties import ElasticNet, Firth
 from jaxglm._problem import Job, Problem
 from jaxglm._scoring import Fisher
 from jaxglm._status import FitWarning
-from jaxglm._streamed import Strided
+from jaxglm._streamed import Source, Strided
 from jaxglm._tree import is_sparse, is_traced
 
 _SMALL_SPARSE = 2**20  # entries, up to which a dense matrix is faster
 _STREAMED = 2**21  # entries of X, from which a single fit reads it in place
 _STREAMED_IN_BATCH = 2**25  # the same for a batch, which repays a copy in better coordinates
-MAX_COEFFICIENTS = 16_384  # for solvers that hold several q by q matrices, of 2 GB each at most
+MAX_COEFFICIENTS = 8192  # a fit holds about a dozen q by q matrices, which is 7 GB at this size
 
 
 def numeric(name: str, values: Any) -> Any:
@@ -70,8 +70,8 @@ def prepare(
 
     `batch` says that it will be fitted many times, though its arguments ask for one fit.
     """
-    X = matrix("X", X)
-    if X.ndim != 2:
+    X = X if isinstance(X, Source) else matrix("X", X)
+    if len(X.shape) != 2:
         hint = " For a single predictor, pass X[:, None]." if X.ndim == 1 else ""
         raise ValueError(f"`X` must have shape (n, p), not {X.shape}.{hint}")
     n, q = X.shape[0], X.shape[1] + intercept
@@ -121,6 +121,8 @@ def _canonical(X: Any) -> Any:
 
 def held(X: Any, dtype: np.dtype, batch: bool) -> Any:
     """X in the form that its design operator is made from."""
+    if isinstance(X, Source):
+        return X._replace(dtype=dtype)
     if is_sparse(X := matrix("X", X)):
         return sparse_source(_canonical(X), dtype)
     readable = X.dtype.isnative and X.dtype.itemsize <= 8
@@ -286,7 +288,8 @@ def check_values(job: Job) -> None:
     if not present.any():
         raise ValueError("There are no rows to fit: every row has zero weight or zero trials.")
     with np.errstate(over="ignore", invalid="ignore"):
-        suspect = X.dtype.kind == "f" and not np.isfinite((X.data if is_sparse(X) else X).sum())
+        unchecked = X.dtype.kind == "f" and not isinstance(X, Source)
+        suspect = unchecked and not np.isfinite((X.data if is_sparse(X) else X).sum())
         # A row's sum may also overflow, so each suspect is looked at.
         suspects = ~np.isfinite(np.ravel(X.sum(axis=1))) & present if suspect else []
     for row in np.flatnonzero(suspects):

@@ -13,7 +13,7 @@ from jaxglm._design import Dense, Design
 from jaxglm._precision import dot
 from jaxglm._tree import Stored, static
 
-_ALIGNMENT = 64  # bytes; JAX shares a NumPy array that is aligned so, and copies any other
+ALIGNMENT = 64  # bytes; JAX shares a NumPy array that is aligned so, and copies any other
 
 
 class Source(Stored):
@@ -47,7 +47,7 @@ class Strided(Source):
         by_rows = not X.flags.f_contiguous
         flat = X.ravel("C" if by_rows else "F")
         # Begin at the aligned address just before X. That is on the same page, and is never used.
-        first = flat.ctypes.data % _ALIGNMENT // flat.itemsize
+        first = flat.ctypes.data % ALIGNMENT // flat.itemsize
         before = as_strided(flat, (2,), (-first * flat.itemsize,))[1:]
         memory = as_strided(before, (first + flat.size,), flat.strides, writeable=False)
         return Strided(X.shape, np.dtype(dtype), memory, np.int64(first), by_rows)

@@ -10,7 +10,7 @@ from scipy import special
 from jaxglm._families import Binomial
 from jaxglm._fit import run
 from jaxglm._likelihood import Likelihood
-from jaxglm._model.matrix import joined
+from jaxglm._model.matrix import with_column
 from jaxglm._model.state import State, job_of, settled_deviance
 from jaxglm._model.tails import tail_probability
 
@@ -41,7 +41,7 @@ def overdispersion(state: State) -> pd.Series:
 def link_test(state: State) -> pd.Series:
     eta = state.eta
     squared = (eta - eta.mean()) ** 2 if state.sample.intercept else eta**2
-    larger = state.refit(X=joined(state.sample.X, squared[:, None]))
+    larger = state.refit(X=with_column(state.sample.X, squared))
     change = settled_deviance(state.fit) - settled_deviance(larger)
     df = state.fit.df_resid - larger.df_resid
     df_test = larger.df_resid if np.isfinite(state.df_test) else np.inf

@@ -16,9 +16,10 @@ from formulaic.transforms import TRANSFORMS
 from formulaic.utils.code import sanitize_variable_names
 from formulaic.utils.stateful_transforms import stateful_eval
 
+from jaxglm._inputs import MAX_COEFFICIENTS
 from jaxglm._model.materializer import Materializer, too_wide
 from jaxglm._model.table import Table, plain
-from jaxglm._slots import MAX_COLUMNS, Slots
+from jaxglm._slots import Slots
 
 _OWN = {"offset": np.asarray, "cbind": lambda *columns: np.column_stack(columns)}
 _MOST_REPEATED_ROWS = 10**7
@@ -151,7 +152,7 @@ class Formula:
             for term, columns in spec.term_indices.items()
             if str(term) != "1" and columns
         ]
-        if len(self.names) > MAX_COLUMNS:
+        if len(self.names) > MAX_COEFFICIENTS:
             raise too_wide(
                 max(self.terms, key=lambda term: len(term.columns)).name, len(self.names)
             )
@@ -174,8 +175,8 @@ def frame_of(columns: Mapping[str, pd.Series], rows: np.ndarray) -> pd.DataFrame
     chosen = (
         columns if rows.all() else {k: v[rows].reset_index(drop=True) for k, v in columns.items()}
     )
-    index = pd.RangeIndex(rows.sum())
-    return pd.DataFrame({name: plain(column) for name, column in chosen.items()}, index=index)
+    chosen = {name: plain(column) for name, column in chosen.items()}
+    return pd.DataFrame(chosen, index=pd.RangeIndex(np.count_nonzero(rows)), copy=False)
 
 
 def _names_in(expression: str) -> tuple[list[str], list[str]]:

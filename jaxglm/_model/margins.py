@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from jax import Array
 from jaxglm._calculus import with_curvature
 from jaxglm._elementwise import on_host
 from jaxglm._links import Link
+from jaxglm._model.matrix import dense, difference
 from jaxglm._model.sample import Sample
 from jaxglm._model.state import State
 
@@ -23,13 +25,13 @@ def inverse_with_slopes(link: Link, eta: Array) -> tuple[Array, Array, Array]:
 def variables(sample: Sample) -> pd.DataFrame:
     """The predictors as the user knows them, on the rows used."""
     if sample.formula is None or sample.frame is None:
-        return pd.DataFrame(sample.X, columns=sample.names[sample.intercept :])
+        return pd.DataFrame(dense(sample.X), columns=sample.names[sample.intercept :])
     return sample.frame
 
 
-def encoded(sample: Sample, frame: pd.DataFrame) -> np.ndarray:
+def encoded(sample: Sample, frame: pd.DataFrame) -> Any:
     return (
-        frame.to_numpy(float) if sample.formula is None else sample.formula.encode(frame).toarray()
+        frame.to_numpy(float) if sample.formula is None else sample.formula.encode(frame).compact()
     )
 
 
@@ -48,7 +50,7 @@ def effects(state: State) -> Iterator[Effect]:
     share = sample.repeats * (1 if sample.data.trials is None else sample.data.trials)
     share = share / share.sum()
 
-    def with_value(name: str, values: object) -> np.ndarray:
+    def with_value(name: str, values: object) -> Any:
         changed = frame.copy(deep=False)
         changed[name] = values
         return encoded(sample, changed)
@@ -83,7 +85,7 @@ def effects(state: State) -> Iterator[Effect]:
         x = column.to_numpy(float)
         step = 1e-5 * (np.minimum(x.std(), np.abs(x)) if x.min() > 0 or x.max() < 0 else x.std())
         down, up = np.maximum(x - step, x.min()), np.minimum(x + step, x.max())
-        change = with_value(name, up) - with_value(name, down)
+        change = difference(with_value(name, up), with_value(name, down))
         with np.errstate(invalid="ignore", divide="ignore"):
             weight = share / (up - down)
             rise = change @ coef[sample.intercept :]

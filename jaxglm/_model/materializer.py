@@ -12,10 +12,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
 from formulaic import FactorValues
 from formulaic.materializers import PandasMaterializer
 
-from jaxglm._slots import MAX_COLUMNS, Slots
+from jaxglm._inputs import MAX_COEFFICIENTS
+from jaxglm._slots import Slots
 from jaxglm._trouble import listing
 
 _DECIMAL = re.compile(r"\s*[-+$€£]?[\d,. ]*\d([eE][-+]?\d+)?\s*%?\s*")
@@ -58,12 +60,12 @@ class Materializer(PandasMaterializer):
             pd.Series(pd.Categorical(levels, levels)), metadata=factor.metadata
         )
         columns = super()._encode_evaled_factor(
-            factor.replace(values=once_each), spec, [], reduced_rank
+            factor.replace(values=once_each), spec.update(output="sparse"), [], reduced_rank
         )
-        contrasts = np.array([np.asarray(column) for column in columns.values()], float)
-        return dict.fromkeys(
-            columns, Slots.of_codes(self._codes[name], contrasts.reshape(-1, len(levels)))
-        )
+        if not columns:
+            return {}
+        contrasts = scipy.sparse.hstack(list(columns.values()), "csc", float)
+        return dict.fromkeys(columns, Slots.of_codes(self._codes[name], contrasts))
 
     def _checked(self, column: tuple[str, Any]) -> np.ndarray:
         values = np.asarray(column[1], float)
@@ -72,8 +74,7 @@ class Materializer(PandasMaterializer):
         return values
 
     def _code(self, name: str, values: pd.Series) -> np.ndarray:
-        codes, found = pd.factorize(values, sort=True)
-        found = pd.Index(list(found), tupleize_cols=False)
+        codes, found = _factorized(values)
         if (codes < 0).any():
             raise ValueError(f"`{name}` gives no level for {np.sum(codes < 0)} rows of the data.")
         if not self.new:
@@ -94,7 +95,7 @@ class Materializer(PandasMaterializer):
     ) -> dict[str, Any]:
         if not all(factors):
             return {}
-        if (width := math.prod(map(len, factors))) > MAX_COLUMNS:
+        if (width := math.prod(map(len, factors))) > MAX_COEFFICIENTS:
             term = ":".join(next(iter(columns)).split("[")[0] for columns in factors)
             raise too_wide(term, width)
         names = [":".join(reversed(names)) for names in itertools.product(*reversed(factors))]
@@ -110,10 +111,23 @@ class Materializer(PandasMaterializer):
         return Slots.joined(list(blocks.values()), self.nrows)
 
 
+def _factorized(values: pd.Series) -> tuple[np.ndarray, pd.Index]:
+    """Codes, which are -1 where a value is missing, and the levels that occur, in order."""
+    if isinstance(values.dtype, pd.CategoricalDtype):  # several times faster than `factorize`
+        codes, levels = values.array.codes, values.array.categories
+        occurs = np.zeros(len(levels) + 1, bool)
+        occurs[codes] = True
+        if not occurs[:-1].all():
+            codes, levels = np.append(np.cumsum(occurs[:-1]) - 1, -1)[codes], levels[occurs[:-1]]
+    else:
+        codes, levels = pd.factorize(values, sort=True)
+    return codes, pd.Index(list(levels), tupleize_cols=False)
+
+
 def too_wide(term: str, width: int) -> ValueError:
     return ValueError(
         f"The model is too large: with the term `{term}` it has {width:,} columns, and the limit "
-        f"is {MAX_COLUMNS:,}. Merge rare levels, or drop the term."
+        f"is {MAX_COEFFICIENTS:,}. Merge rare levels, or drop the term."
     )
 
 
@@ -125,7 +139,7 @@ def _check_levels(name: str, levels: pd.Index, n: int) -> None:
             f"`{name}` has {len(levels):,} levels in {n:,} rows, nearly one level per row. If it "
             "holds numbers, convert it with pandas.to_numeric; if it names rows, leave it out."
         )
-    if len(levels) > MAX_COLUMNS:
+    if len(levels) > MAX_COEFFICIENTS:
         raise too_wide(name, len(levels))
     if not declared and len(levels) > 10:
         numeric = [

@@ -283,7 +283,7 @@ class Model(Diagnostics):
             None if given is None else wald.cluster_codes(state.sample, name, given)
             for name, given in (("cluster", cluster), ("strata", strata))
         )
-        job = job_of(state.sample, state.likelihood, **state.options)
+        job = job_of(state.sample, state.likelihood, batch=True, **state.options)
         result = resample(job, state.fit, key, n_resamples, kind, *groups)
         if trouble := describe_resamples(result, state.sample.names):
             warnings.warn("\n".join(trouble), FitWarning, stacklevel=2)

@@ -7,16 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
 
+from jaxglm import _inputs
 from jaxglm._data import Data
 from jaxglm._fit import run
-from jaxglm._inputs import enforce, numeric, prepare
+from jaxglm._inputs import enforce, prepare
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import CLogLog, Log
 from jaxglm._model import matrix
 from jaxglm._model.formula import Formula, Term, complete_rows, frame_of
 from jaxglm._model.table import Table, numbers, plain
 from jaxglm._result import Fit
+from jaxglm._tree import is_sparse
 from jaxglm._trouble import listing
 
 
@@ -33,7 +36,7 @@ class NewRows(NamedTuple):
 class Sample:
     """A model matrix with its names and its per-row arguments."""
 
-    X: Any  # without the intercept
+    X: Any  # without the intercept, in a form that `matrix` takes
     data: Data  # `offset` includes the log exposure; `y` is None or `(k, n)` for a batch
     intercept: bool
     names: list[str]
@@ -84,7 +87,8 @@ class Sample:
     def regress(self, target: np.ndarray, present: Any = None) -> Fit:
         """Least squares for an `(n,)` or `(k, n)` target, on the rows that are `present`."""
         data = Data(target.T, None if present is None else 1.0 * present.T)
-        return run(prepare(self.X, data, Likelihood.of("gaussian", None), self.intercept)[0])
+        X, gaussian = matrix.for_solvers(self.X), Likelihood.of("gaussian", None)
+        return run(prepare(X, data, gaussian, self.intercept)[0])
 
     @cached_property
     def aliased(self) -> np.ndarray:
@@ -114,7 +118,7 @@ class Sample:
             return NewRows(self.X, total, np.ones(len(total), bool), self.labels)
         if self.formula is None:
             X, table = _array_table(data, self.names[self.intercept :])
-            complete = ~np.isnan(X).any(axis=1)
+            complete = matrix.complete_rows(X)
             X, total = X[complete], np.zeros(complete.sum())
         else:
             table = Table(data)
@@ -123,7 +127,7 @@ class Sample:
             X, total = np.empty((0, self.X.shape[1])), np.zeros(complete.sum())
             if complete.any():
                 frame = frame_of(columns, complete)
-                X = self.formula.encode(frame).toarray()
+                X = self.formula.encode(frame).compact()
                 if self.formula.offsets:
                     total = total + self.formula.offset(frame)
         for name, given in (("offset", offset), ("exposure", exposure)):
@@ -144,7 +148,7 @@ class Sample:
         return NewRows(X, total, complete, table.index)
 
 
-def _array_table(X: Any, names: list[str] | None) -> tuple[np.ndarray, Table]:
+def _array_table(X: Any, names: list[str] | None) -> tuple[Any, Table]:
     """An array of predictors, and a table with its row labels and any columns it has."""
     if isinstance(X, pd.DataFrame):
         table = Table(X.rename(columns=str))
@@ -152,8 +156,9 @@ def _array_table(X: Any, names: list[str] | None) -> tuple[np.ndarray, Table]:
         chosen = names if labelled and names else table.names
         X = np.array([numbers(f"`{name}`", table.column(name)) for name in chosen]).T
     else:
-        X = np.asarray(numeric("X", X), float)
-        table = Table(pd.DataFrame(index=pd.RangeIndex(len(X) if X.ndim else 0)))
+        X = _inputs.matrix("X", X)
+        X = scipy.sparse.csr_array(X, dtype=float) if is_sparse(X) else np.asarray(X, float)
+        table = Table(pd.DataFrame(index=pd.RangeIndex(X.shape[0] if X.ndim else 0)))
     if X.ndim != 2 or (names is not None and X.shape[1] != len(names)):
         raise ValueError(f"`X` must have shape (n, {len(names) if names else 'p'}), not {X.shape}.")
     return X, table
@@ -250,7 +255,7 @@ def from_formula(
         name = formula.names[column + formula.intercept]
         raise ValueError(f"`{name}` must be finite, but is {value} in row {labels[row]}.")
     return Sample(
-        X=slots.toarray(),
+        X=slots.compact(),
         data=rows,
         intercept=formula.intercept,
         names=formula.names,
@@ -262,7 +267,9 @@ def from_formula(
         n_missing=n_missing,
         sources=given,
         formula=formula,
-        frame=frame[formula.variables],
+        frame=pd.DataFrame(
+            {name: frame[name] for name in formula.variables}, frame.index, copy=False
+        ),
     )
 
 
@@ -270,7 +277,7 @@ def from_arrays(
     X: Any, y: Any, names: Any, intercept: bool, likelihood: Likelihood, given: Mapping[str, Any]
 ) -> Sample:
     X, table = _array_table(X, None)
-    if not table.names and isinstance(y, pd.Series) and len(y) == len(X):
+    if not table.names and isinstance(y, pd.Series) and len(y) == X.shape[0]:
         table = Table(pd.DataFrame(index=y.index))
     names = list(map(str, table.names if names is None else names)) or [
         f"x{j}" for j in range(X.shape[1])
@@ -280,7 +287,7 @@ def from_arrays(
             f"`names` must give {X.shape[1]} different names, one for each column of X."
         )
     column, arguments = table.per_row("y", y), _arguments(table, given)
-    used, n_missing = _choose(arguments, column.notna().to_numpy() & ~np.isnan(X).any(axis=1))
+    used, n_missing = _choose(arguments, column.notna().to_numpy() & matrix.complete_rows(X))
     response = str(getattr(y, "name", None) or "y")
     y, success = _response(column[used], response, likelihood)
     arguments = {name: values[used] for name, values in arguments.items()}

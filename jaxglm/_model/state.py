@@ -19,7 +19,7 @@ from jaxglm._fit import run
 from jaxglm._inputs import prepare
 from jaxglm._intervals import checked_level
 from jaxglm._likelihood import Likelihood
-from jaxglm._model.matrix import row_variances
+from jaxglm._model.matrix import for_solvers, row_variances
 from jaxglm._model.sample import Sample
 from jaxglm._nll import density_weight
 from jaxglm._penalties import ElasticNet
@@ -75,7 +75,8 @@ def job_of(sample: Sample, likelihood: Likelihood, **options: Any) -> Job:
         options.pop("data", sample.data),
         options.pop("omit", None),
     )
-    job, _ = prepare(X, jax.tree.map(np.transpose, data), likelihood, sample.intercept, **options)
+    data = jax.tree.map(np.transpose, data)
+    job, _ = prepare(for_solvers(X), data, likelihood, sample.intercept, **options)
     return job if omit is None else job.changed(omit=omit)._replace(n_fits=len(omit))
 
 

@@ -97,7 +97,7 @@ def _series(values: Any) -> Any:
 
 def plain(column: pd.Series) -> pd.Series:
     """A column with no missing values, as NumPy numbers or booleans if that is what it holds."""
-    if isinstance(column.dtype, pd.CategoricalDtype):
+    if isinstance(column.dtype, pd.CategoricalDtype) or column.dtype in (np.float64, np.int64):
         return column
     if isinstance(column.dtype, pd.ArrowDtype) and column.dtype.kind == "O":
         column = column.astype(object)
