@@ -78,7 +78,7 @@ def assert_acts_as(source, X):
     "right", ["a + C(b, contr.sum) + C(region, contr.poly)", "2:year + a * b + bs(x, df=4):a"]
 )
 def test_a_formula_s_codes_act_as_its_matrix(data, right):
-    data = data[:2000]
+    data = data[:2500]
     slots = Formula(right, Table(data), {}).learn(data, None)
     X, rng = dummies(right, data).to_numpy(float)[:, 1:], np.random.default_rng(0)
     coef, values = rng.normal(size=(X.shape[1], 2)), rng.normal(size=(2, len(X)))
