@@ -61,6 +61,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "sklearn":
+        return importlib.import_module("jaxglm.sklearn")
     if name not in _LAZY:
         raise AttributeError(f"module 'jaxglm' has no attribute {name!r}")
     return getattr(importlib.import_module(f"jaxglm.{_LAZY[name]}"), name)

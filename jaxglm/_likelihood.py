@@ -57,6 +57,9 @@ class Likelihood(Record):
     def loss(self, y: Array, eta: Array) -> Array:
         return self.family.loss(y, self.link.mean(eta))
 
+    def deviance_at_mean(self, y: Array, mu: Array) -> Array:
+        return 2 * self.half_deviance(y, self.link(mu))
+
     def half_deviance(self, y: Array, eta: Array) -> Array:
         return self.family.half_deviance(y, self.link.mean(eta))
 

@@ -126,7 +126,7 @@ def test_odd_names_own_functions_and_r_idioms(data):
     assert_same_model(glm("y ~ .", data[["y", "x"]], "binomial"), glm("y ~ x", data, "binomial"))
     paired = glm("cbind(count, grade) ~ x", data, "binomial")
     assert_same_model(paired, glm("count ~ x", data, "binomial", trials=data["count"] + data.grade))
-    model = glm("y ~ I(x * math.pi) + I(flag + flag)", data, "binomial")
+    model = glm("y ~ I(x * math.pi) + np.add(flag, flag)", data, "binomial")
     assert_allclose(model.coef * [1, math.pi, 2], glm("y ~ x + flag", data, "binomial").coef)
     assert_allclose(pickle.loads(pickle.dumps(model)).predict(data), model.fitted)
 

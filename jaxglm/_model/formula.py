@@ -5,7 +5,7 @@ import builtins
 import importlib
 import re
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any, NamedTuple
 
 import formulaic
@@ -86,7 +86,7 @@ class Formula:
                     raise ValueError(f"The formula calls {name!r}, which is not defined.")
                 if not known:
                     table.column(name)
-            elif np.shape(found)[:1] == (len(table),) and name not in functions and len(table) > 20:
+            elif _is_column(found, len(table)):
                 raise ValueError(f"{name!r} has one value per row. Make it a column of the data.")
             else:
                 module = isinstance(found, types.ModuleType)
@@ -161,6 +161,12 @@ class Formula:
     def encode(self, frame: pd.DataFrame) -> Slots:
         """The model matrix of rows with no missing values, less the intercept."""
         return self._materialize(self._spec, frame, True).__wrapped__
+
+
+def _is_column(value: Any, n: int) -> bool:
+    """Whether a value from the caller's scope has one entry per row, and hardly by chance."""
+    sized = isinstance(value, Sized) and not isinstance(value, str | Mapping | type)
+    return sized and getattr(value, "ndim", 1) > 0 and len(value) == n > 20
 
 
 def complete_rows(columns: Iterable[pd.Series], n: int) -> np.ndarray:

@@ -55,10 +55,6 @@ def _row_terms(likelihood: Likelihood, y: Array, eta: Array) -> RowTerms:
     )
 
 
-def _deviance_at_mean(likelihood: Likelihood, y: Array, mu: Array) -> Array:
-    return 2 * likelihood.half_deviance(y, likelihood.link(mu))
-
-
 def _saturated(likelihood: Likelihood, y: Array, dispersion: Array) -> Array:
     saturated = likelihood.family.saturated(y, dispersion)
     return y * math.nan if saturated is None else saturated
@@ -178,7 +174,7 @@ class State:
         with np.errstate(invalid="ignore"):
             mean = self.total(self.y) / self.total(1.0)
         if sample.data.offset is None and np.all((lowest < mean) & (mean < highest)):
-            return self.total(self.on_rows(_deviance_at_mean, self.y, per_fit(mean)))
+            return self.total(self.on_rows(Likelihood.deviance_at_mean, self.y, per_fit(mean)))
         return settled_deviance(self.refit(X=np.empty((sample.shape[0], 0)), penalty=None))[()]
 
     @cached_property
