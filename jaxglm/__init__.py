@@ -19,6 +19,7 @@ from jaxglm._penalties import ElasticNet, Firth
 from jaxglm._replicates import Bootstrap
 from jaxglm._result import Fit
 from jaxglm._scoring import Fisher
+from jaxglm._screen import Screen, screen
 from jaxglm._status import FitWarning, Status
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ __all__ = [
     "ModelBootstrap",
     "NegativeBinomial",
     "Path",
+    "Screen",
     "Status",
     "Tweedie",
     "bootstrap",
@@ -57,6 +59,7 @@ __all__ = [
     "glm",
     "nll",
     "path",
+    "screen",
 ]
 
 

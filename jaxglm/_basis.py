@@ -41,16 +41,17 @@ class Basis(NamedTuple):
     def to_scaled(self, coef: Array) -> Array:
         """From coefficients of Z to those of X / scale, for a vector or the columns of a matrix."""
         coef = coef if self.transform is None else dot(self.transform, coef)
-        return _add_to_first(coef, -dot(self.centre, coef))
+        return recentred(coef, -self.centre)
 
     def from_scaled(self, coef: Array) -> Array:
-        coef = _add_to_first(coef, dot(self.centre, coef))
+        coef = recentred(coef, self.centre)
         return coef if self.inverse is None else dot(self.inverse, coef)
 
 
-def _add_to_first(coef: Array, amount: Array) -> Array:
-    first = jnp.arange(len(coef)).reshape(-1, *[1] * amount.ndim) == 0
-    return jnp.where(first, coef + amount, coef)
+def recentred(coef: Array, centre: Array) -> Array:
+    """The coefficients, or columns of them, after `centre` has been taken from each row of X."""
+    first = jnp.arange(len(coef)).reshape(-1, *[1] * (coef.ndim - 1)) == 0
+    return jnp.where(first, coef + dot(centre, coef), coef)
 
 
 def design_of(X: Array | Source, present: Array, intercept: bool, chunk: int) -> Design:
@@ -61,13 +62,17 @@ def design_of(X: Array | Source, present: Array, intercept: bool, chunk: int) ->
     return Dense(jnp.where(present, columns, 0), chunk=chunk)
 
 
+def divisor(largest: Array) -> Array:
+    """The power of two that brings a magnitude to between 1 and 2."""
+    return jnp.where(largest > 0, largest / (2 * jnp.frexp(largest)[0]), 1)
+
+
 def scaled(X: Array | Source, present: Array, intercept: bool, chunk: int) -> Scaled:
     # Multiplying by zero finds NaN and infinity with a sum, which is faster than `all`.
     usable = jnp.ones(X.shape[0], bool) if isinstance(X, Source) else (X * 0).sum(axis=1) == 0
     present = present & usable
     design = design_of(X, present, intercept, chunk)
-    largest = design.largest(present)
-    scale = jnp.where(largest > 0, largest / (2 * jnp.frexp(largest)[0]), 1)
+    scale = divisor(design.largest(present))
     return Scaled(design.rescaled(scale), scale, usable, present)
 
 

@@ -129,17 +129,16 @@ class Continuation:
             (closest > alphas[-1] * net.l1_ratio).sum() // 4, job.shape[0] // 8
         )
         needed |= np.isinf(closest)
+        expanded = np.tile(coef, (_LANES, 1))
         while (width := power_of_two(max(int(count), int(needed.sum()) + 1, _NARROWEST))) < q / 2:
             chosen = np.sort(np.argsort(-np.where(needed, np.inf, closest), stable=True)[:width])
             columns = chosen[first:] - first
             factor = None if net.factor is None else net.factor[columns]
-            part = job._replace(
-                X=held(self.X[:, columns], job.X.dtype, batch=True),
-                problem=problem._replace(
-                    penalty=net._replace(alpha=alphas, factor=factor), start=coef[chosen]
-                ),
-            )
-            points = Point.of(self._batch(part).solve(part.problem, _LANES))
+            part = job._replace(X=held(self.X[:, columns], job.X.dtype, batch=True))
+            batch, penalty = self._batch(part), net._replace(alpha=alphas, factor=factor)
+            # Fits that start together share their first curvature, if they need one.
+            guess = expanded[:, chosen] if batch.settings.form == "operator" else coef[chosen]
+            points = Point.of(batch.solve(problem._replace(penalty=penalty, start=guess), _LANES))
             expanded = np.zeros((_LANES, q), coef.dtype)
             expanded[:, chosen] = points.coef
             points = points._replace(coef=expanded)

@@ -9,6 +9,7 @@ from jaxglm._lasso import Quadratic, lasso_step
 from jaxglm._linalg import solve
 from jaxglm._objective import Objective
 from jaxglm._precision import dot
+from jaxglm._tree import cast
 
 
 class Root:
@@ -51,7 +52,10 @@ class Matrix(Root):
     def step(
         self, objective: Objective, kept: Array, coef: Array, score: Array
     ) -> tuple[Array, Array]:
-        return _penalized_step(objective, lambda v: dot(kept, v), jnp.diagonal(kept), coef, score)
+        model = Quadratic(lambda v: dot(kept, v), jnp.diagonal(kept), coef, score, 0 * score)
+        return _penalized_step(
+            objective, model if objective.coarse else model._replace(matrix=kept)
+        )
 
 
 class Operator(Root):
@@ -65,29 +69,34 @@ class Operator(Root):
     def step(
         self, objective: Objective, kept: Array, coef: Array, score: Array
     ) -> tuple[Array, Array]:
-        design, weights = objective.design, objective.curvatures(coef)
         assert objective.shrinkage is not None
-        l2 = objective.shrinkage.l2
+        l2, weights = objective.shrinkage.l2, objective.curvatures(coef)
+        # Only the score needs float64. Dividing by the largest keeps the rest within float32.
+        heaviest = _largest(weights)
+        design, weights = cast((objective.design, weights / heaviest), jnp.float32)
 
         def product(v: Array) -> Array:
-            return design.rmatvec(weights * design.matvec(v)) + l2 * v
+            image = design.rmatvec(weights * design.matvec(cast(v / _largest(v), jnp.float32)))
+            return image.astype(v.dtype) * heaviest * _largest(v) + l2 * v
 
-        diagonal = design.squared().rmatvec(weights) + l2
-        return _penalized_step(objective, product, diagonal, coef, score)
+        diagonal = design.squared().rmatvec(weights).astype(coef.dtype) * heaviest + l2
+        return _penalized_step(objective, Quadratic(product, diagonal, coef, score, 0 * score))
 
 
-def _penalized_step(
-    objective: Objective, product: Any, diagonal: Array, coef: Array, score: Array
-) -> tuple[Array, Array]:
+def _largest(values: Array) -> Array:
+    return jnp.abs(values).max() + jnp.finfo(values.dtype).tiny
+
+
+def _penalized_step(objective: Objective, model: Quadratic) -> tuple[Array, Array]:
     assert objective.shrinkage is not None
-    l1 = 0 * score if objective.shrinkage.l1 is None else objective.shrinkage.l1
+    l1 = model.l1 if objective.shrinkage.l1 is None else objective.shrinkage.l1
     # A column that is zero on this fit's rows has no curvature, and its penalty takes it to zero.
-    flat = ~objective.pinned & ~(diagonal > 0)
-    diagonal = jnp.where(objective.pinned | flat, 0, diagonal)
-    model = Quadratic(product, diagonal, jnp.where(diagonal > 0, coef, 0), score, l1)
-    step, found = lasso_step(model, 1e-7 if objective.careful else 1e-2)
-    idle = (l1 > 0) & (jnp.abs(score) <= l1)
-    return jnp.where(flat & idle, -coef, step), found & jnp.all(~flat | idle)
+    flat = ~objective.pinned & ~(model.diagonal > 0)
+    idle = (l1 > 0) & (jnp.abs(model.score) <= l1)
+    diagonal, coef = jnp.where(objective.pinned | flat, 0, jnp.stack([model.diagonal, model.coef]))
+    accuracy = 1e-2 if model.matrix is None else 1e-7
+    step, found = lasso_step(model._replace(diagonal=diagonal, coef=coef, l1=l1), accuracy)
+    return jnp.where(flat & idle, -model.coef, step), found & jnp.all(~flat | idle)
 
 
 FORMS = {"root": Root(), "matrix": Matrix(), "operator": Operator()}

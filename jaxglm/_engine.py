@@ -59,9 +59,8 @@ def settings_for(job: Job) -> Settings:
     if problem.net is not None and not descent and (problem.net.has_l1 or not covariance):
         form = "matrix" if covariance and q <= max(n // 4, 64) else "operator"
     large &= form != "operator"
-    return Settings(
-        job.intercept, basis, warm_up, large, chunk, lanes, resampling, covariance, form
-    )
+    lean = resampling or problem.candidate is not None
+    return Settings(job.intercept, basis, warm_up, large, chunk, lanes, lean, covariance, form)
 
 
 def _kept(estimate: Estimate, settings: Settings) -> Estimate:
@@ -144,9 +143,7 @@ class Batch:
         )
 
         def first(at: np.ndarray) -> Estimate:
-            consecutive = at[-1] - at[0] == len(at) - 1  # and so cheaper to copy
-            some = problem.take(slice(at[0], at[-1] + 1) if consecutive else at)
-            return _first_block(self.basis, some, settings)
+            return _first_block(self.basis, problem.take(at), settings)
 
         estimate = map_blocks(first, np.arange(count), settings.lanes)
 
@@ -171,7 +168,10 @@ def _solve_traced(job: Job) -> Estimate:
     X = jnp.where(jnp.isfinite(job.X), job.X, 0)
 
     def attach(estimate: Estimate, problem: Problem) -> Estimate:
-        return differentiable(job.intercept, estimate, (X, problem.drawn(X.dtype)))
+        problem, own = problem.drawn(X.dtype), X
+        if problem.candidate is not None:
+            own = jnp.column_stack([X, jnp.nan_to_num(problem.candidate, posinf=0, neginf=0)])
+        return differentiable(job.intercept, estimate, (own, problem))
 
     if job.n_fits is None:
         return attach(estimate, job.problem)

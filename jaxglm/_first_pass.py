@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxglm._basis import Basis
+from jaxglm._bordered import bordered_basis
 from jaxglm._curvature import FORMS
 from jaxglm._descent import Descended, Descent, descend
 from jaxglm._design import scattered_rows
@@ -39,6 +40,8 @@ _LARGE_PERIOD = 8
 def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
     dtype, solver = basis.scale.dtype, problem.solver
     original = problem._replace(resampler=None).drawn(dtype)
+    if original.candidate is not None:
+        basis = bordered_basis(basis, original.candidate, original.data.present, settings.intercept)
     valid = original.data.is_valid(original.likelihood.family, basis.usable)
     problem = problem.drawn(dtype)
     likelihood, nobs = problem.likelihood, problem.data.nobs()
@@ -50,7 +53,8 @@ def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
         rows,
         pinned,
         unit_of(likelihood, rows),
-        basis.radius,
+        # The bound is loose for correlated columns, so it must be worth the pass that it saves.
+        basis.radius if problem.net is None or settings.warm_up else None,
         shrinkage=problem.shrinkage(design, rows, basis.scale, settings.intercept),
         # On a convex loss the check at the end proves the optimum, however the steps were judged.
         by_slope=settings.warm_up and likelihood.is_convex,
@@ -64,12 +68,12 @@ def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
     # The check's own step finishes a resample from where float32 leaves it, if that step is
     # Newton's and nothing is needed but coefficients and their errors.
     rough = (
-        settings.lean
+        problem.resampler is not None
         and settings.warm_up
         and likelihood.is_canonical
         and not likelihood.family.has_dispersion
         and search is None
-        and objective.is_newton
+        and objective.is_smooth
     )
 
     state: Any
@@ -146,9 +150,9 @@ def _newton_step(
     weight = jnp.where(free, jnp.diagonal(summary.information) / basis.mean_squares, 0).max()
     floor = alias_floor(factor.U.astype(coef.dtype), 4 * basis.grain * jnp.sqrt(weight))
     # The lasso may split an effect between equal columns, and needs no factor to do so.
-    needed = ~pinned if objective.is_newton else free
+    needed = ~pinned if objective.is_smooth else free
     sound = jnp.all(~needed | (factor.kept & (factor.pivots > floor)))
-    sound &= factor.accurate | (not objective.is_newton)
+    sound &= factor.accurate | (not objective.is_smooth)
     root, error = cast((factor.root, jnp.where(needed, factor.error, 0).max()), coef.dtype)
     return solve(root, summary.score), root, jnp.where(sound, error, jnp.inf)
 
@@ -157,8 +161,9 @@ def _lasso_step(
     basis: Basis, objective: Objective, coef: Array, summary: Summary, curvature: Array
 ) -> tuple[Array, Array | None, Array]:
     """`_newton_step` under an L1 penalty. The root is that of the coefficients left in."""
+    objective = objective._replace(coarse=summary.information is None)
     if summary.information is not None:
-        objective, curvature = objective._replace(careful=True), summary.information
+        objective, curvature = objective._replace(form="matrix"), summary.information
     step, found = FORMS[objective.form].step(objective, curvature, coef, summary.score)
     root, error = None, jnp.zeros((), coef.dtype)
     if summary.information is not None:
@@ -188,17 +193,18 @@ def _scoring(
     state, turns = Iterate.at(start), problem.likelihood.estimates_theta or problem.is_firth
     if objective.form == "operator":
         state = state._replace(curvature=state.curvature[:0, :0])
-    sweeps = _MAX_SWEEPS if objective.is_newton else 4 * _MAX_SWEEPS
+    sweeps = _MAX_SWEEPS if objective.is_smooth else 4 * _MAX_SWEEPS
     schedule = Schedule(problem.solver.tolerance(start), problem.solver.max_iter, sweeps)
     close = jnp.array(False)
+    coarse = settings.large or (settings.warm_up and objective.form == "matrix")
     if settings.warm_up:
         # From about 16 columns, a new curvature costs more than the sweeps it would save.
         period = 6 if rough else 1 if len(start) < 16 else 3
-        period = period if objective.is_newton else _LASSO_PERIOD
         sparing = schedule._replace(period=period, stale=1e-3)
-        state, close = _warm_up(
-            objective, _with_curvature(basis, objective, state, problem), active, sparing
-        )
+        if not objective.is_smooth:
+            sparing = schedule._replace(period=_LASSO_PERIOD)
+        state = _with_curvature(basis, objective, state, problem)
+        state, close = _warm_up(objective._replace(coarse=coarse), state, active, sparing)
         schedule = schedule if turns else sparing
     elif settings.large:
         schedule = schedule._replace(period=_LARGE_PERIOD, stale=1e-3, max_sweeps=2 * sweeps)
@@ -211,7 +217,7 @@ def _scoring(
         if rough:
             return state, state.coef, close
         state = state.resumed() if turns else state
-        state = score(objective._replace(coarse=settings.large), state, active, schedule)
+        state = score(objective._replace(coarse=coarse), state, active, schedule)
         return state, state.estimate, state.converged
 
     return state, minimize
@@ -224,7 +230,7 @@ def _with_curvature(
     if objective.form == "matrix":  # which fits from one start and with equal weights will share
         rough, coef = cast((objective, state.coef), jnp.float32)
         root = rough.sweep(coef, jnp.array(True)).curvature
-    elif objective.form == "operator":
+    elif objective.form == "operator" or problem.candidate is not None:
         return state
     elif problem.root is not None:
         root = basis.from_scaled(problem.root * basis.scale[:, None])

@@ -65,6 +65,7 @@ def prepare(
     start: Any = None,
     dtype: DTypeLike | None = None,
     batch: bool = False,
+    candidate: Any = None,
 ) -> tuple[Job, bool]:
     """The job, and whether its results are to be JAX arrays even if it runs on the host.
 
@@ -93,7 +94,7 @@ def prepare(
             )
     likelihood = _numeric_leaves("family", likelihood)
     problem = Problem(data, likelihood, *_checked_method(solver, penalty, X.shape[1]), start)
-    problem = _checked_pairing(problem)
+    problem = _checked_pairing(problem._replace(candidate=candidate))
     job = Job(X, problem, _count(problem), bool(intercept))
     if q > MAX_COEFFICIENTS and problem.wants_covariance(q):
         raise ValueError(
@@ -251,7 +252,11 @@ def _dtype(X: Any, problem: Problem, requested: DTypeLike | None) -> tuple[np.dt
     """The dtype to fit in, and whether the results are JAX arrays."""
     if requested is not None and np.dtype(requested) not in (np.float32, np.float64):
         raise ValueError(f"`dtype` must be float32 or float64, not {np.dtype(requested)}.")
-    floating = [x for x in jax.tree.leaves((X, problem.data)) if x.dtype.kind not in "biu"]
+    floating = [
+        x
+        for x in jax.tree.leaves((X, problem.data, problem.candidate))
+        if x.dtype.kind not in "biu"
+    ]
     if not (is_traced((X, problem)) or any(isinstance(x, jax.Array) for x in floating)):
         return np.dtype(requested or np.float64), False
     wide = not floating or any(x.dtype.itemsize >= 8 for x in floating)

@@ -1,8 +1,8 @@
 """The Newton step under an L1 penalty: the minimum of a quadratic plus a kink at each zero.
 
-Accelerated proximal gradient steps find which coefficients are zero, and conjugate gradients solve
-for the others, in turns. Both ask only for products with the curvature, and so vectorize where
-coordinate descent would not.
+Accelerated proximal gradient steps find which coefficients are zero, and a linear solve finds the
+others, in turns. By conjugate gradients, both ask only for products with the curvature, and so
+vectorize where coordinate descent would not.
 """
 
 from collections.abc import Callable
@@ -12,11 +12,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxglm._lanes import any_lane
-from jaxglm._linalg import iterate
+from jaxglm._linalg import eliminate, iterate, solve
 from jaxglm._precision import tolerances
 from jaxglm._tree import select
 
 _PROXIMAL_STEPS = 12
+_BOLD_ROUNDS = 8
 _MAX_ROUNDS = 60
 
 
@@ -28,6 +29,7 @@ class Quadratic(NamedTuple):
     coef: Array
     score: Array
     l1: Array
+    matrix: Array | None = None  # H, if it is to be factored
 
     @property
     def compliance(self) -> Array:
@@ -54,24 +56,47 @@ def lasso_step(model: Quadratic, accuracy: float) -> tuple[Array, Array]:
     rounding = ((4 * tolerances(terms.dtype).eps * terms) ** 2 * model.compliance).sum()
     goal = accuracy**2 * model.imbalance(zero) + rounding
 
-    def unfinished(carry: tuple[Array, _Point, Array]) -> Array:
-        return any_lane(model.imbalance(carry[1]) > goal) & (carry[0] < _MAX_ROUNDS)
+    direct, q = model.matrix is not None, len(terms)
+    Carry = tuple[Array, _Point, Array, Array]
 
-    def round_(carry: tuple[Array, _Point, Array]) -> tuple[Array, _Point, Array]:
-        rounds, point, stiffness = carry
-        point, stiffness = _proximal(model, point, stiffness, goal)
+    def unfinished(carry: Carry) -> Array:
+        most = _MAX_ROUNDS + 8 * q * direct
+        return any_lane(model.imbalance(carry[1]) > goal) & (carry[0] < most)
+
+    def round_(carry: Carry) -> Carry:
+        rounds, start, stiffness, blocked = carry
+        point, stiffness = _proximal(
+            model, start, stiffness, goal, direct & (rounds >= _BOLD_ROUNDS)
+        )
+        if direct:
+            # Changing many zeros at once can go on for ever. One at a time, it comes to an end.
+            point = select(
+                rounds < _BOLD_ROUNDS, point, select(blocked, start, _admit(model, start))
+            )
         # Long solves are wasted while the zeros are still changing.
-        steps = jnp.minimum(12 * 1.4**rounds, 3 * len(terms) + 20)
-        needed = any_lane(model.imbalance(point) > goal)
-        point = lax.cond(needed, lambda: _on_support(model, point, goal, steps), lambda: point)
-        return rounds + 1, point, stiffness
+        steps = jnp.minimum(12 * 1.4**rounds, min(3 * q + 20, 1000))
+        needed = model.imbalance(point) > goal
+        new = lax.cond(
+            any_lane(needed), lambda: _on_support(model, point, goal, steps), lambda: point
+        )
+        blocked = ((model.coef + new.step == 0) & (new.step != point.step)).any()
+        return rounds + 1, select(needed, new, point), stiffness, blocked
 
-    point = lax.while_loop(unfinished, round_, (jnp.array(0), zero, jnp.ones_like(goal)))[1]
+    first = jnp.array(0), zero, jnp.ones_like(goal), goal < 0
+    point = lax.while_loop(unfinished, round_, first)[1]
     return point.step, model.imbalance(point) <= goal
 
 
+def _admit(model: Quadratic, point: _Point) -> _Point:
+    """One step of coordinate descent, for the zero that is pulled hardest."""
+    pull = jnp.where(model.coef + point.step == 0, model.pull(point), 0)
+    hardest = jnp.arange(len(pull)) == jnp.argmax(pull**2 * model.compliance)
+    move = jnp.where(hardest, pull * model.compliance, 0)
+    return _Point(point.step + move, point.image + model.product(move))
+
+
 def _proximal(
-    model: Quadratic, start: _Point, stiffness: Array, goal: Array
+    model: Quadratic, start: _Point, stiffness: Array, goal: Array, skip: Array
 ) -> tuple[_Point, Array]:
     """FISTA with restarts. `stiffness` is the most curvature met, relative to the diagonal."""
 
@@ -98,7 +123,9 @@ def _proximal(
         return count + 1, select(model.imbalance(point) > goal, state, carry[1])
 
     def unfinished(carry: tuple[Array, State]) -> Array:
-        return any_lane(model.imbalance(carry[1].point) > goal) & (carry[0] < _PROXIMAL_STEPS)
+        return any_lane(model.imbalance(carry[1].point) > goal) & (
+            carry[0] < _PROXIMAL_STEPS * ~skip
+        )
 
     first = State(start, start, 0 * stiffness, stiffness)
     last = lax.while_loop(unfinished, advance, (jnp.array(0), first))[1]
@@ -111,12 +138,16 @@ def _on_support(model: Quadratic, point: _Point, goal: Array, steps: Array) -> _
     stretch = jnp.where((coef != 0) | (model.l1 == 0), jnp.sqrt(model.compliance), 0)
     pull = model.pull(point)
     # Columns on the support may be dependent. The step then runs on until one of them is zero.
-    damping = 64 * tolerances(coef.dtype).eps
+    damping = 1000 * tolerances(coef.dtype).eps
 
     def product(u: Array) -> Array:
         return stretch * model.product(stretch * u) + damping * u
 
-    direction = stretch * iterate(product, stretch * pull, goal / 4, steps)
+    if model.matrix is None:
+        direction = stretch * iterate(product, stretch * pull, goal / 4, steps)
+    else:
+        damped = model.matrix + jnp.diag(damping * model.diagonal)
+        direction = solve(eliminate(damped, stretch == 0).root, pull)
     reach = jnp.where((coef * direction < 0) & (model.l1 > 0), -coef / direction, jnp.inf)
 
     def attempt(carry: tuple[Array, Array, _Point]) -> tuple[Array, Array, _Point]:

@@ -59,6 +59,12 @@ class Objective(Record):
     @property
     def is_newton(self) -> bool:
         """Whether steps from a fresh, observed curvature converge quadratically."""
+        direct = self.form == "matrix" and not self.coarse
+        return self.is_smooth or (direct and self.likelihood.is_convex)
+
+    @property
+    def is_smooth(self) -> bool:
+        """Whether a step is a plain linear solve."""
         return self.form == "root"
 
     def rise(self, coef: Array, step: Array) -> Array | int:

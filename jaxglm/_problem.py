@@ -38,14 +38,15 @@ class Problem(NamedTuple):
     root: Any = None  # (q, q) of the inverse curvature near the start, if that is known
     resampler: Resampler | None = None
     resample: Any = None  # () which of its resamples to fit
+    candidate: Any = None  # (n,) a last column of X that is this fit's own
 
     def drawn(self, dtype: DTypeLike) -> "Problem":
         """In one dtype, and with the data of its resample if it is one."""
         problem = cast(self, dtype)
-        data = jax.tree.map(lambda x: x.astype(dtype), problem.data)
+        data, candidate = jax.tree.map(lambda x: x.astype(dtype), (self.data, self.candidate))
         if problem.resampler is not None:
             data = problem.resampler.resample(data, problem.likelihood, problem.resample)
-        return problem._replace(data=data)
+        return problem._replace(data=data, candidate=candidate)
 
     def shrinkage(
         self, design: Design, rows: Rows, scale: Array, intercept: bool
@@ -87,10 +88,12 @@ class Problem(NamedTuple):
 
     def take(self, at: Any) -> "Problem":
         """Some fits of a batch, with what they share."""
-        return jax.tree.map(lambda x, axis: x if axis is None else _rows(x, at), self, self.axes)
+        return jax.tree.map(lambda x, axis: x if axis is None else rows_of(x, at), self, self.axes)
 
 
-def _rows(values: Any, at: Any) -> Any:
+def rows_of(values: Any, at: Any) -> Any:
+    if isinstance(at, np.ndarray) and at.ndim and (np.diff(at) == 1).all():
+        at = slice(at[0], at[-1] + 1)  # which is cheaper to copy
     return values[at].toarray() if is_sparse(values) else values[at]
 
 
@@ -109,14 +112,18 @@ class Job(Record):
     @property
     def shape(self) -> tuple[int, int]:
         """The numbers of rows and of coefficients."""
-        return self.X.shape[0], self.X.shape[1] + self.intercept
+        return self.X.shape[0], self.X.shape[1] + self.intercept + (
+            self.problem.candidate is not None
+        )
 
     def changed(self, **changes: Any) -> "Job":
         return self._replace(problem=self.problem._replace(**changes))
 
     def in_jax(self, dtype: DTypeLike) -> "Job":
         X = self.X.array() if isinstance(self.X, Strided) else self.X
-        if isinstance(X, Source) or any(map(is_sparse, (X, *self.problem.data))):
+        if isinstance(X, Source) or any(
+            map(is_sparse, (X, *self.problem.data, self.problem.candidate))
+        ):
             raise ValueError("SciPy sparse data cannot be mixed with traced or device arrays.")
         data = jax.tree.map(lambda x: jnp.asarray(x, dtype), self.problem.data)
         return cast(self._replace(X=jnp.asarray(X, dtype)).changed(data=data), dtype)

@@ -143,7 +143,9 @@ def _advance(objective: Objective, state: Iterate, urgent: Array, schedule: Sche
     drift = jnp.where(first, state.drift, state.drift + state.length * state.size)
     # Counting steps, rather than judging each fit, keeps the fits of a block in step.
     due = ((state.n_iter + 1) % schedule.period == 0) & (state.size * state.ratio > schedule.stale)
-    fresh = due | jnp.isinf(drift) | ((state.ratio > 0.6) & (state.n_iter > 2))
+    slow = (state.ratio > 0.6) & (state.n_iter > 2)
+    slow &= objective.is_smooth  # inexact steps shrink too unevenly to judge by
+    fresh = due | jnp.isinf(drift) | slow
     always = (schedule.period == 1 and not schedule.stale) or objective.form == "operator"
     wanted = True if always else any_lane(urgent & fresh)
     fresh = (fresh & wanted) | always
@@ -201,7 +203,8 @@ def _advance(objective: Objective, state: Iterate, urgent: Array, schedule: Sche
         expected=(~definite & ~state.expected) | (wary & (size > 1)),
         n_iter=state.n_iter + 1,
         converged=definite & found & (close | noise),
-        stalled=~definite & state.expected & (size <= limits.noise),
+        stalled=(~definite & state.expected & (size <= limits.noise))
+        | (~found & (not objective.careful)),
     )
     length = state.length * jnp.where(jnp.isfinite(value + size), 0.5, 0.25)
     floor = ~first & (state.drift == 0) & (state.size <= limits.noise) & (length < 0.1)

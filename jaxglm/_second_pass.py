@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxglm._barrier import Barrier
-from jaxglm._basis import Scaled
+from jaxglm._basis import Scaled, recentred
+from jaxglm._bordered import bordered_matrix
 from jaxglm._firth import Leverages
 from jaxglm._linalg import Factor, null_space, orthogonalize, solve
 from jaxglm._objective import Objective, unit_of
@@ -41,8 +42,14 @@ class _Round(NamedTuple):
 
 def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Settings) -> Estimate:
     problem = problem.drawn(matrix.scale.dtype)
+    if problem.candidate is not None:
+        matrix = bordered_matrix(matrix, problem.candidate)
     design, likelihood = matrix.design, problem.likelihood
     rows, nobs = problem.data.rows(), problem.data.nobs()
+    centre = jnp.zeros_like(matrix.scale)
+    if settings.intercept and settings.form != "root":  # an L1 step cannot refine its factor
+        sums = design.rmatvec(rows.weights)
+        design, centre = design.centred((sums / sums[0]).at[0].set(0))
     shrinkage = problem.shrinkage(design, rows, matrix.scale, settings.intercept)
     penalized = jnp.zeros_like(first.aliased) if shrinkage is None else shrinkage.penalized
     omit = jnp.zeros_like(first.aliased) if problem.omit is None else problem.omit
@@ -52,7 +59,10 @@ def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Set
     pinned = omit | (~rank.kept & ~penalized)
     lost = null_space(rank, design, present, first.aliased | penalized)
     typical = typical_mean(likelihood, rows)
-    guess, hint = (_unalias(rank, pinned, x * matrix.scale) for x in (first.coef, first.step))
+    guess, hint = (
+        _unalias(rank, pinned, recentred(x * matrix.scale, centre))
+        for x in (first.coef, first.step)
+    )
     barrier = Barrier.first(typical, guess) if likelihood.has_edges else None
     unit = unit_of(likelihood, rows)
     whole = Objective(design, likelihood, rows, pinned, unit, shrinkage=shrinkage, careful=True)
@@ -128,7 +138,7 @@ def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Set
     factor = objective.on_support(coef).unadjusted().factor(summary.information, coef, yes)
     beyond = limit_deviance(separation, whole, coef)
     summary = summary._replace(deviance=summary.deviance + beyond, pearson=summary.pearson + beyond)
-    needed = ~penalized | whole.is_newton
+    needed = ~penalized | whole.is_smooth
     reliable = factor.accurate & jnp.all(factor.kept | separation.pinned | ~needed)
     on_edge = state.status == Status.BOUNDARY
     done = (on_edge | ((state.status == Status.CONVERGED) & reliable)) & rank.accurate
@@ -137,9 +147,9 @@ def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Set
     status = jnp.where(separated, Status.SEPARATED, state.status)
     return Outcome(
         summary=summary,
-        coef=near_limit(separation, whole, coef) if can_separate else coef,
-        step=state.hint,
-        root=jnp.where(on_edge, jnp.nan, factor.root),
+        coef=recentred(near_limit(separation, whole, coef) if can_separate else coef, -centre),
+        step=recentred(state.hint, -centre),
+        root=jnp.where(on_edge, jnp.nan, recentred(factor.root, -centre)),
         theta=None if state.search is None else state.search.theta,
         n_iter=state.iterate.n_iter,
         status=jnp.where(done, status, Status.NOT_CONVERGED),

@@ -15,7 +15,7 @@ _ADVICE = {
     Status.INVALID_INPUT: (
         "The data are invalid (NaN, infinite, a negative weight, outside the family's support, or "
         "no rows), so the results are NaN. Give missing values zero weight, or fit one of these "
-        "responses alone to see the row at fault."
+        "alone to see the row at fault."
     ),
     Status.SEPARATED: (
         "Separation: no finite estimate exists for {diverged}, as happens when a group has no "
@@ -62,19 +62,32 @@ def describe(
     def columns(mask: np.ndarray) -> str:
         return listing(list(itertools.compress(names, np.ravel(mask.reshape(-1, q).any(0)))))
 
+    details = {"diverged": columns(diverged), "aliased": columns(aliased)}
+    return _paragraphs(status, aliased.any(axis=-1), details, fit, "response", responses)
+
+
+def describe_candidates(status: Any, aliased: Any, null: Fit) -> list[str]:
+    """The same for the fits of a screen, leaving out what they inherit from the null fit."""
+    status = np.where(np.asarray(status) == int(null.status), 0, status)
+    details = {"diverged": "some coefficients", "aliased": "the candidate"}
+    return _paragraphs(status, np.asarray(aliased), details, null, "candidate", None)
+
+
+def _paragraphs(
+    status: np.ndarray, aliased: Any, details: dict[str, str], fit: Fit, unit: str, labels: Any
+) -> list[str]:
     remedy = "Raise the solver's max_iter, or try another start or link."
     if fit.coef.dtype == np.float32:
         remedy = f"float32 may be too coarse for these data: centre X, or use float64. {remedy}"
-    details = {"diverged": columns(diverged), "aliased": columns(aliased), "remedy": remedy}
     kinds = [(status == code, advice) for code, advice in _ADVICE.items()]
     paragraphs = []
-    for affected, advice in [*kinds, (aliased.any(axis=-1), _ALIASED)]:
+    for affected, advice in [*kinds, (aliased, _ALIASED)]:
         if affected.any():
             where = ""
             if status.ndim:
                 at = np.flatnonzero(affected).tolist()
-                which = listing(at if responses is None else [responses[i] for i in at])
+                which = listing(at if labels is None else [labels[i] for i in at])
                 plural = "s" * (len(at) > 1)
-                where = f"{len(at)} of {status.size} fits (response{plural} {which}). "
-            paragraphs.append(where + advice.format(**details))
+                where = f"{len(at)} of {status.size} fits ({unit}{plural} {which}). "
+            paragraphs.append(where + advice.format(**details, remedy=remedy))
     return paragraphs

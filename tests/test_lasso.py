@@ -61,8 +61,8 @@ def test_factors_and_standardization():
 )
 def test_other_families(family, link, slope):
     X, y = problem(family, p=7)
-    fit = jaxglm.fit(X, y, family, link=link, penalty=ElasticNet(0.2, 1))
-    assert kkt_residual(X, y, fit.coef, 0.2, 1, slope=lambda eta: slope(y, eta, fit.theta)) < 1e-6
+    fit = jaxglm.fit(X, y, family, link=link, penalty=ElasticNet(0.5, 1))
+    assert kkt_residual(X, y, fit.coef, 0.5, 1, slope=lambda eta: slope(y, eta, fit.theta)) < 1e-6
     assert 0 < np.count_nonzero(fit.coef[1:]) < 7
 
 
