@@ -147,10 +147,8 @@ def _checked_method(solver: Any, penalty: Any, p: int) -> tuple[Any, Any]:
         )
     if isinstance(penalty, ElasticNet):
         penalty = _numeric_leaves("penalty", penalty)
-        if penalty.factor is not None and penalty.factor.shape != (p,):
-            raise ValueError(
-                f"`factor` must have shape ({p},), one per column, not {penalty.factor.shape}."
-            )
+        if penalty.factor is not None and (shape := np.shape(penalty.factor)) != (p,):
+            raise ValueError(f"`factor` must have shape ({p},), one per column, not {shape}.")
         if penalty.has_l1 and isinstance(solver, Descent):
             raise ValueError(
                 "Descent cannot give the exact zeros of an L1 penalty. Use l1_ratio=0, or the "

@@ -47,8 +47,9 @@ class ElasticNet(Record):
         deviance / (2 sum(weights)) + alpha sum(factor (l1_ratio |b| + (1 - l1_ratio) b^2 / 2))
 
     `alpha` is a number, or `(k,)` for k responses. `factor` is `(p,)`, 1 by default and 0 for a
-    column to leave free. With `standardize`, each slope is penalized per standard deviation of its
-    column; it is still reported in the column's own units. Standard errors and p-values are NaN.
+    column to leave free; in a model it may be a dict by term or column name. With `standardize`,
+    each slope is penalized per standard deviation of its column; it is still reported in the
+    column's own units. Standard errors and p-values are NaN.
 
     >>> X, y = [[-1.0], [0.0], [1.0]], [1.0, 2.0, 6.0]
     >>> jaxglm.fit(X, y, "gaussian", penalty=jaxglm.ElasticNet(1.0, l1_ratio=0)).coef.round(6)
@@ -64,7 +65,7 @@ class ElasticNet(Record):
     def __post_init__(self) -> None:
         for name, highest in (("alpha", np.inf), ("l1_ratio", 1), ("factor", np.inf)):
             if (value := getattr(self, name)) is not None and not is_traced(value):
-                array = np.asarray(value, float)
+                array = np.asarray([*value.values()] if isinstance(value, dict) else value, float)
                 if not np.all(np.isfinite(array) & (array >= 0) & (array <= highest)):
                     rule = "between 0 and 1" if highest == 1 else "finite and not negative"
                     raise ValueError(f"`{name}` must be {rule}, not {value}.")

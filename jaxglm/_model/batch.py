@@ -211,7 +211,8 @@ class ModelBatch(Results[pd.Series, pd.DataFrame]):
             names = listing(list(self.names[lost]))
             warnings.warn(
                 f"{lost.sum()} of {len(self)} responses ({names}) have no {method.kind} errors: a "
-                "row has leverage 1, or too few rows or clusters are left.",
+                "row has leverage 1, too few rows or clusters are left, or a Firth fit's data are "
+                "separated.",
                 FitWarning,
                 stacklevel=2,
             )

@@ -10,7 +10,7 @@ from jaxglm._model.batch import ModelBatch
 from jaxglm._model.model import Model
 from jaxglm._model.responses import BatchState, Responses, is_matrix
 from jaxglm._model.sample import from_formula
-from jaxglm._model.state import State
+from jaxglm._model.state import State, options_of
 
 
 @overload
@@ -63,9 +63,9 @@ def glm(  # type: ignore[misc]
     likelihood = Likelihood.of(family, link)
     given = {"weights": weights, "freq_weights": freq_weights, "trials": trials}
     given |= {"offset": offset, "exposure": exposure}
-    options = {"penalty": penalty, "solver": solver, "dtype": dtype}
     matrices = {k: v for k, v in given.items() if responses is not None and is_matrix(v)}
     sample = from_formula(formula, data, scope, likelihood, given | dict.fromkeys(matrices))
+    options = options_of(sample, penalty, solver, dtype)
     if responses is None:
         if sample.data.y is None:
             raise ValueError(f'The formula needs a response, as in "y ~ x"; got {formula!r}.')

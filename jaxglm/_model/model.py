@@ -18,7 +18,7 @@ from jaxglm._model.margins import effects
 from jaxglm._model.profile import profile_limits
 from jaxglm._model.resamples import ModelBootstrap
 from jaxglm._model.sample import NewRows, from_arrays
-from jaxglm._model.state import State, job_of, require_wald
+from jaxglm._model.state import State, job_of, options_of, require_wald
 from jaxglm._model.summary import Summary, summarize
 from jaxglm._replicates import describe_resamples
 from jaxglm._status import FitWarning, Status
@@ -72,11 +72,8 @@ class Model(Diagnostics):
         given = {"weights": weights, "freq_weights": freq_weights, "trials": trials}
         given |= {"offset": offset, "exposure": exposure}
         sample = from_arrays(X, y, names, bool(intercept), likelihood, given)
-        return Model(
-            State.of(
-                sample, likelihood, {"penalty": penalty, "solver": solver, "dtype": dtype}, start
-            )
-        )
+        options = options_of(sample, penalty, solver, dtype)
+        return Model(State.of(sample, likelihood, options, start))
 
     def __repr__(self) -> str:
         sample, likelihood = self._state.sample, self._state.likelihood
@@ -106,6 +103,8 @@ class Model(Diagnostics):
     def cov(self) -> pd.DataFrame:
         """`(q, q)` The covariance of the estimates; NaN in the rows and columns where `se` is."""
         fit, names = self.fit, self._state.sample.names
+        if fit.root is None:
+            require_wald(self._state, "The covariance")
         if self._robust is not None:
             fit = fit._replace(root=self._robust.root, dispersion=np.float64(1))
         return pd.DataFrame(fit.cov, names, names)

@@ -17,7 +17,7 @@ from jaxglm._likelihood import Likelihood
 from jaxglm._links import CLogLog, Log
 from jaxglm._model import matrix
 from jaxglm._model.formula import Formula, Term, complete_rows, frame_of
-from jaxglm._model.table import Table, numbers, plain
+from jaxglm._model.table import Table, numbers, plain, suggestion
 from jaxglm._result import Fit
 from jaxglm._tree import is_sparse
 from jaxglm._trouble import listing
@@ -69,6 +69,21 @@ class Sample:
     @property
     def offset(self) -> Any:
         return 0.0 if self.data.offset is None else self.data.offset
+
+    def by_column(self, argument: str, named: dict[str, Any], default: float) -> np.ndarray:
+        """(p,) From values named by term or by column. A column's own overrides its term's."""
+        slopes = list(enumerate(self.names))[self.intercept :]
+        places = {term.name: term.columns for term in self.terms}
+        places |= {name: [j] for j, name in slopes}
+        for name in named.keys() - places.keys():
+            raise ValueError(
+                f"`{argument}` names {name!r}, which is no term or column of the model. "
+                f"{suggestion(name, places)}"
+            )
+        values = np.full(len(self.names), default)
+        for name in sorted(named, key=lambda name: -len(places[name])):
+            values[places[name]] = named[name]
+        return values[self.intercept :]
 
     def predictor(self, X: Any, coef: np.ndarray) -> np.ndarray:
         """(m,) A model matrix, given without its intercept, times `coef`; (k, m) for a batch."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
+import pandas as pd
 from jax import Array
 from scipy import special
 
@@ -62,6 +63,13 @@ def _saturated(likelihood: Likelihood, y: Array, dispersion: Array) -> Array:
 
 def _theta_information(y: Array, mu: Array, theta: Array) -> Array:
     return with_curvature(lambda theta: theta_loss(y, mu, theta), theta)[2]
+
+
+def options_of(sample: Sample, penalty: Any, solver: Any, dtype: Any) -> dict[str, Any]:
+    """The options of `fit`, with a penalty's named factors put in the order of the columns."""
+    if isinstance(penalty, ElasticNet) and isinstance(penalty.factor, dict | pd.Series):
+        penalty = penalty._replace(factor=sample.by_column("factor", dict(penalty.factor), 1.0))
+    return {"penalty": penalty, "solver": solver, "dtype": dtype}
 
 
 def job_of(sample: Sample, likelihood: Likelihood, **options: Any) -> Job:

@@ -138,7 +138,8 @@ def summarize(state: State, table: pd.DataFrame, errors: str | None) -> Summary:
         del columns[2:-1]
 
     def on(deviance: float, df: float) -> str:
-        return f"{deviance:.5g} on {round(df, 2):,.10g} degrees of freedom"
+        degrees = f" on {round(df, 2):,.10g} degrees of freedom"
+        return f"{deviance:.5g}" + degrees * (not math.isnan(df))
 
     footing = [
         ("Null deviance", on(state.null_deviance, state.nobs - sample.intercept)),
@@ -154,6 +155,8 @@ def summarize(state: State, table: pd.DataFrame, errors: str | None) -> Summary:
     if not math.isnan(state.loglik):
         footing.append(("Log-likelihood", f"{state.loglik:.2f}"))
         footing.append(("AIC", f"{state.criterion(2):.2f}"))
+    if math.isnan(fit.df_resid):  # as under a ridge too wide to factor
+        footing = [fact for fact in footing if not fact[1].startswith("nan")]
     status = Status(fit.status).name.lower().replace("_", " ")
     footing.append(("Status", f"{status}, after {fit.n_iter} iterations"))
     return Summary(heading, list(map(list, zip(*columns, strict=True))), footing, state.trouble)

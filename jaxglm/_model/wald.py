@@ -13,7 +13,9 @@ from jaxglm._model.matrix import cluster_gram, gram
 from jaxglm._model.sample import Sample
 from jaxglm._model.state import State, per_fit
 from jaxglm._model.tails import tail_probability
+from jaxglm._penalties import Firth
 from jaxglm._result import Fit
+from jaxglm._status import Status
 from jaxglm._wald import log_pvalue
 
 
@@ -54,7 +56,7 @@ class Sandwich(NamedTuple):
         """Where the covariance is undefined, a single model raises and a batch has NaN."""
         bread = state.fit.root
         with np.errstate(all="ignore"):
-            meat = self._meat(state)
+            meat = self._meat(state) * _trusted(state)[..., None, None]
         finite = np.isfinite(meat).all(axis=(-2, -1), keepdims=True)
         values, vectors = np.linalg.eigh(np.where(finite, meat, 0))
         return bread @ np.where(finite, vectors * np.sqrt(values.clip(0))[..., None, :], np.nan)
@@ -82,6 +84,19 @@ class Sandwich(NamedTuple):
                 )
             spread = spread / (1 - state.hat) ** power
         return gram(sample.X, spread, bread, sample.intercept)
+
+
+def _trusted(state: State) -> np.ndarray:
+    """1, or NaN where Firth's estimate is finite only by its penalty."""
+    if not isinstance(state.options["penalty"], Firth):
+        return np.ones(())
+    separated = np.asarray(state.refit(penalty=None).status == Status.SEPARATED)
+    if separated.ndim == 0 and separated:
+        raise ValueError(
+            "The data are separated, so some residuals are near zero whatever the truth is, and "
+            "robust errors would be far too small. Use the Firth model's own errors."
+        )
+    return np.where(separated, np.nan, 1)
 
 
 def cluster_codes(sample: Sample, argument: str, given: Any) -> np.ndarray:
