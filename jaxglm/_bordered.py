@@ -74,7 +74,8 @@ def bordered_basis(basis: Basis, column: Array, present: Array, intercept: bool)
     usable, design, size = basis.usable & jnp.isfinite(column), basis.design, basis.size
     column, scale = _scaled(column, present)
     grain, centre = jnp.sqrt((column**2).sum() / size), column.sum() / size * intercept
-    column -= jnp.where(present, centre, 0)
+    # XLA would fuse this into the next product, and make that ten times slower.
+    column = lax.optimization_barrier(column - jnp.where(present, centre, 0))
     if basis.transform is not None:
         shares = design.rmatvec(column) / size
         column -= design.matvec(shares)

@@ -23,7 +23,6 @@ class Leverages(Record):
     found: Array  # (n,) at the fit of the turn before
     shortfall: Array  # (n,) from that turn's `current` to `found`
     size: Array  # of the step that it called for
-    damping: Array  # the share of a shortfall to make up, which falls if turns overshoot
     settled: Array
 
     theta: ClassVar = None
@@ -35,7 +34,7 @@ class Leverages(Record):
         rows = objective.rows
         current = jnp.where(rows.present, (~objective.pinned).sum() / rows.weights.sum(), 0)
         far = jnp.full_like(objective.unit, jnp.inf)
-        return Leverages(current, current, 0 * current, far, jnp.ones_like(far), far < 0)
+        return Leverages(current, current, 0 * current, far, far < 0)
 
     def applied(self, objective: Objective) -> Objective:
         return objective._replace(rows=objective.rows._replace(leverage=self.current))
@@ -57,13 +56,10 @@ class Leverages(Record):
 
         change = rows.weighted(shortfall - self.shortfall)
         mix = (rows.weighted(shortfall) * change).sum() / (change**2).sum()
-        mix = jnp.where(jnp.isfinite(self.size + mix), jnp.clip(mix, -20, 0.9), 0)
-        damping = jnp.where(size > self.size, jnp.maximum(self.damping / 2, 1 / 8), self.damping)
-        targets = [
-            x - (1 - damping) * gap for x, gap in ((found, shortfall), (self.found, self.shortfall))
-        ]
-        proposed = jnp.clip(
-            targets[0] - mix * (targets[0] - targets[1]), targets[0] / 2, 2 * targets[0]
-        )
+        # While shortfalls keep their direction, the fixed point lies ahead even if they grow.
+        onward = (rows.weighted(shortfall) * rows.weighted(self.shortfall)).sum() > 0
+        mix = jnp.where(onward & (mix > 0), 0, jnp.clip(mix, -20, 0.9))
+        mix = jnp.where(jnp.isfinite(self.size + mix), mix, 0)
+        proposed = jnp.clip(found - mix * (found - self.found), found / 2, 2 * found)
         current = jnp.where(settled, self.current, proposed)
-        return select(active, Leverages(current, found, shortfall, size, damping, settled), self)
+        return select(active, Leverages(current, found, shortfall, size, settled), self)
