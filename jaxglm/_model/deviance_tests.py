@@ -16,14 +16,13 @@ from jaxglm._model.tails import tail_probability
 
 
 def _without(state: State, dropped: Sequence[Sequence[Term]]) -> tuple[np.ndarray, np.ndarray]:
-    """The deviance and residual degrees of freedom without each set of terms, from one batch."""
+    """The deviance and residual degrees of freedom without each set of terms."""
     if not dropped:
         return np.empty(0), np.empty(0)
     omit = np.zeros((len(dropped), len(state.sample.names)), bool)
     for mask, terms in zip(omit, dropped, strict=True):
         mask[[column for term in terms for column in term.columns]] = True
-    fits = state.refit(omit=omit)
-    return settled_deviance(fits), fits.df_resid
+    return state.without(omit)
 
 
 def _columns(df: Any, change: Any, scale: Any, state: State, **rest: Any) -> dict[str, Any]:

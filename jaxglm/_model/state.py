@@ -30,6 +30,8 @@ from jaxglm._status import FitWarning, Status
 from jaxglm._theta import theta_loss
 from jaxglm._trouble import describe
 
+_SMALL = 2**17  # entries of X
+
 
 class RowTerms(NamedTuple):
     """Unweighted, at each row's linear predictor."""
@@ -122,6 +124,22 @@ class State:
         return run(job_of(self.sample, self.fitted_likelihood, **self.options | changes))
 
     @property
+    def _is_small(self) -> bool:
+        """Whether many single refits take less time than compiling anything new."""
+        X = self.sample.X
+        return isinstance(X, np.ndarray) and X.size <= _SMALL and np.ndim(self.fit.deviance) == 0
+
+    def without(self, omit: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """(m,) Deviances and residual degrees of freedom without the slopes in `(m, q)` masks."""
+        sample = self.sample
+        if not self._is_small:
+            fits = self.refit(omit=omit)
+            return settled_deviance(fits), fits.df_resid
+        # With zeros in their place, each is a fit of the shape that has been compiled.
+        each = [self.refit(X=sample.X * ~mask[sample.intercept :]) for mask in omit]
+        return np.array(list(map(settled_deviance, each))), np.array([x.df_resid for x in each])
+
+    @property
     def df_test(self) -> Any:
         """The denominator degrees of freedom of tests; infinite for z and chi-squared."""
         return math.inf if self.fit.df_test is None else self.fit.df_test
@@ -179,16 +197,25 @@ class State:
         if not sample.intercept:
             deviance = self.total(self.on_rows(_row_terms, self.y, sample.offset).deviance)
             return np.where(np.isfinite(deviance), deviance, np.nan)[()]
+        usual = (
+            all(x is None for x in self.options.values()) and not self.likelihood.estimates_theta
+        )
+        if usual and self._is_small:
+            return self.without(np.arange(sample.shape[1])[None] > 0)[0][0]
         with np.errstate(invalid="ignore"):
             mean = self.total(self.y) / self.total(1.0)
         if sample.data.offset is None and np.all((lowest < mean) & (mean < highest)):
             return self.total(self.on_rows(Likelihood.deviance_at_mean, self.y, per_fit(mean)))
-        return settled_deviance(self.refit(X=np.empty((sample.shape[0], 0)), penalty=None))[()]
+        return settled_deviance(
+            self.refit(X=np.empty((sample.shape[0], 0)), penalty=None, solver=None)
+        )[()]
 
     @cached_property
     def loglik(self) -> Any:
         """As R's `logLik`; NaN for families with no density."""
         family, deviance = self.likelihood.family, self.fit.deviance
+        if family.name == "binomial" and np.all((self.y == 0) | (self.y == 1)):
+            return -deviance / 2  # the saturated model is certain of every outcome
         size = density_weight(family, self.sample.data)
         size = np.where(size > 0, size, 1)
         with np.errstate(divide="ignore", invalid="ignore"):
