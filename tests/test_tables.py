@@ -1,10 +1,13 @@
 """Tables as people hold them, and predictions for new ones."""
 
 import decimal
+import itertools
 import math
 import pickle
+import re
 
 import formulaic
+import jax
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -176,6 +179,14 @@ def test_prediction_warns_of_rows_that_an_aliased_fit_cannot_determine(data):
         ("group ~ x", {}, "two levels, but `group` has 3"),
         ("count ~ x", {}, "response `count` must lie between 0 and 1.*row r"),
         ("group ~ x", {"family": "poisson"}, "response `group` must hold numbers"),
+        ("y ~ factor(grade)", {}, r"not defined. For a factor, write C\(g\)"),
+        ("y ~ x + (1 | site)", {}, "Random effects are not fitted"),
+        ("y ~ data$x", {}, "Name the columns alone"),
+        ("y ~ x + x^2", {}, r"write I\(x\*\*2\)"),
+        ("y ~ x - offset(log(years))", {}, "added by itself"),
+        ("y ~ offset(years):group", {}, "added by itself"),
+        ("y ~ x + y", {}, "on the right side"),
+        ("y ~ C(group, levels=['b', 'a'])", {}, "`levels=` leaves out: {'c'}"),
         ("y ~ x +", {}, "Cannot read the formula"),
         ("~ x", {}, "needs a response"),
         ("y + count ~ x", {}, "one response"),
@@ -201,6 +212,54 @@ def test_new_data_must_fit_the_encoding(data):
         model.predict({"x": ["1"], "group": ["a"]})
     assert model.predict({"x": [None], "group": ["a"]}).isna().all()
     assert model.predict_conf_int(data[:0]).shape == (0, 4)
+
+
+def test_r_s_powers_and_functions_keep_their_meaning(data):
+    right = "C(grade) + x:I(grade^2) + log(age, 2) + ifelse(x > 0, sqrt(years), pmin(x, -1))"
+    made = {"squared": data.x * data.grade**2, "doublings": np.log2(data.age)}
+    made["bent"] = np.where(data.x > 0, data.years**0.5, data.x.clip(upper=-1))
+    plain = glm("y ~ C(grade) + doublings + bent + squared", data.assign(**made), "binomial")
+    assert_allclose(glm(f"y ~ {right}", data, "binomial").coef, plain.coef)
+
+
+@pytest.mark.parametrize(
+    "term", ["I(x - x.mean())", "I(age > np.median(age))", "offset(years / max(years))"]
+)
+def test_a_term_that_pools_rows_cannot_be_carried_to_new_ones(data, term):
+    model = glm(f"y ~ np.tanh(x) + {term}", data, "binomial")
+    assert_allclose(model.predict(), model.fitted)
+    for use in (lambda: model.predict(data[:3]), model.margins):
+        with pytest.raises(ValueError, match=f"`{re.escape(term)}` depends on the other rows"):
+            use()
+
+
+@pytest.fixture
+def compiled():
+    """The names of the programs that are compiled during a test."""
+    names = []
+
+    def record(event, duration, fun_name=None, **_):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(record)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(record)
+
+
+def test_exploring_a_small_table_compiles_little(data, compiled):
+    # No other test has this link, so none has compiled its programs.
+    link = jaxglm.Link.from_cdf(lambda eta: jax.nn.sigmoid(2 * eta))
+    model = glm("y ~ x + group", data, "binomial", link=link)
+    assert len(compiled) >= 1
+    compiled.clear()
+    str(model.summary()), model.anova(), model.drop1()
+    assert compiled == []
+    terms = ["x", "log(age)", "group", "flag", "C(grade)", "x:years"]
+    for i, chosen in enumerate(itertools.combinations(terms, 3)):
+        str(glm(f"y ~ {' + '.join(chosen)}", data[i:], "binomial", link=link).summary())
+    assert i == 19
+    assert len(compiled) <= 1
 
 
 def test_from_arrays(data):

@@ -5,23 +5,25 @@ import builtins
 import importlib
 import re
 import types
+import warnings
 from collections.abc import Iterable, Mapping, Sized
 from typing import Any, NamedTuple
 
 import formulaic
 import numpy as np
 import pandas as pd
-from formulaic.errors import FormulaicError
+from formulaic.errors import DataMismatchWarning, FormulaicError
 from formulaic.transforms import TRANSFORMS
 from formulaic.utils.code import sanitize_variable_names
 from formulaic.utils.stateful_transforms import stateful_eval
 
 from jaxglm._inputs import MAX_COEFFICIENTS
+from jaxglm._model import habits
 from jaxglm._model.materializer import Materializer, too_wide
+from jaxglm._model.matrix import dense
 from jaxglm._model.table import Table, plain
 from jaxglm._slots import Slots
 
-_OWN = {"offset": np.asarray, "cbind": lambda *columns: np.column_stack(columns)}
 _MOST_REPEATED_ROWS = 10**7
 
 
@@ -47,10 +49,13 @@ class Formula:
             )
         available = {"__formulaic_variables_available__": list(map(str, table.names))}
         try:
-            parsed: Any = formulaic.Formula(text, _context=available)
+            parsed: Any = formulaic.Formula(habits.with_powers(text), _context=available)
         except (FormulaicError, SyntaxError) as error:
-            reason = str(error).splitlines()[0]
-            raise ValueError(f"Cannot read the formula {text!r}: {reason}") from None
+            reason = str(error).splitlines()[0].removesuffix(" (<unknown>, line 1)").rstrip(".")
+            raise ValueError(
+                f"Cannot read the formula {text!r}: {reason}.{habits.hint(text)}"
+            ) from None
+        habits.check_operators(text)
         left, right = list(getattr(parsed, "lhs", [])), getattr(parsed, "rhs", parsed)
         if not isinstance(right, formulaic.SimpleFormula):
             raise ValueError(
@@ -61,6 +66,8 @@ class Formula:
                 "The left side of the formula must be one response. For binomial counts, pass "
                 "`trials=` or write cbind(successes, failures); for many, pass `responses=`."
             )
+        if left and left[0] in list(right):
+            raise ValueError(f"The response `{left[0]}` is on the right side of {text!r} too.")
         self.text = text
         self.response = left[0].factors[0] if left else None
         self.offsets = [t.factors[0] for t in right if re.fullmatch(r"offset\(.*\)", str(t))]
@@ -79,12 +86,18 @@ class Formula:
             return [name for name in names if name in table.names or table.column(name)]
         values, functions = _names_in(factor.expr)
         for name in functions + [name for name in values if name not in table.names]:
-            known = name in TRANSFORMS or name in _OWN or hasattr(builtins, name)
+            known = name in TRANSFORMS or name in habits.NAMES or hasattr(builtins, name)
             found: Any = scope.get(name)
             if name not in scope or (known and name in functions and not callable(found)):
                 if name in functions and not known:
-                    raise ValueError(f"The formula calls {name!r}, which is not defined.")
+                    raise ValueError(
+                        f"The formula calls {name!r}, which is not defined.{habits.hint(self.text)}"
+                    )
                 if not known:
+                    if dotted := [
+                        c for c in table.names if f"{c}".startswith(f"{name}.") and c in factor.expr
+                    ]:
+                        raise ValueError(f"Inside a call, write `{dotted[0]}` in backticks.")
                     table.column(name)
             elif _is_column(found, len(table)):
                 raise ValueError(f"{name!r} has one value per row. Make it a column of the data.")
@@ -94,7 +107,7 @@ class Formula:
         return [name for name in values if name in table.names]
 
     def _context(self) -> dict[str, Any]:
-        return _OWN | {
+        return habits.NAMES | {
             name: importlib.import_module(value.name) if isinstance(value, _Module) else value
             for name, value in self._scope.items()
         }
@@ -125,10 +138,14 @@ class Formula:
     def _materialize(self, spec: Any, frame: pd.DataFrame, new: bool, **options: Any) -> Any:
         materializer = Materializer(self._typed(frame), self._context(), self.levels, new)
         try:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), warnings.catch_warnings():
+                warnings.simplefilter("error", DataMismatchWarning)
                 return materializer.get_model_matrix(spec, **options)
+        except DataMismatchWarning as error:  # such rows would join the reference level
+            extra = str(error).partition("): ")[2].partition(". They")[0]
+            raise ValueError(f"The data have levels that `levels=` leaves out: {extra}.") from None
         except FormulaicError as error:
-            raise ValueError(str(error)) from error
+            raise ValueError(f"{error}{habits.hint(self.text)}") from error
 
     def learn(self, frame: pd.DataFrame, repeats: np.ndarray | None) -> Slots:
         """Fix the encoding, and give the model matrix of the training rows, less the intercept."""
@@ -161,6 +178,31 @@ class Formula:
     def encode(self, frame: pd.DataFrame) -> Slots:
         """The model matrix of rows with no missing values, less the intercept."""
         return self._materialize(self._spec, frame, True).__wrapped__
+
+    def pooling(self, frame: pd.DataFrame) -> str | None:
+        """A column or offset that changes when a training row is alone, as x - x.mean() does."""
+        known, rows = (TRANSFORMS.keys() | habits.NAMES.keys()) - self._scope.keys(), set()
+        for expr, names in self.uses.items():
+            if set(re.findall(r"(?<![\w.])(?!contr\.)([\w.]+)\(", expr)) - known:
+                # The extremes are on opposite sides of any summary of a column.
+                ranks = (pd.factorize(frame[name], sort=True)[0] for name in names)
+                rows |= {row for rank in ranks for row in (rank.argmin(), rank.argmax())}
+        if not rows:
+            return None
+        names = [*self.names[self.intercept :], *(offset.expr for offset in self.offsets)]
+
+        def values(frame: pd.DataFrame, chosen: np.ndarray) -> np.ndarray:
+            offsets = (np.resize(self.evaluate(x, frame), len(frame)) for x in self.offsets)
+            return np.column_stack(
+                [dense(self.encode(frame)[chosen]), *(x[chosen] for x in offsets)]
+            )
+
+        among = values(frame, np.isin(np.arange(len(frame)), list(rows)))
+        for row, wanted in zip(sorted(rows), among, strict=True):
+            alone = values(frame.iloc[[row]].reset_index(drop=True), np.ones(1, bool))[0]
+            if not (same := np.isclose(alone, wanted, rtol=1e-9, atol=1e-12)).all():
+                return names[same.argmin()]
+        return None
 
 
 def _is_column(value: Any, n: int) -> bool:

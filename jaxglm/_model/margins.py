@@ -29,12 +29,6 @@ def variables(sample: Sample) -> pd.DataFrame:
     return sample.frame
 
 
-def encoded(sample: Sample, frame: pd.DataFrame) -> Any:
-    return (
-        frame.to_numpy(float) if sample.formula is None else sample.formula.encode(frame).compact()
-    )
-
-
 def levels_of(sample: Sample, name: str, column: pd.Series) -> list[object] | None:
     """The values of a variable that acts as a factor; None for a numeric one."""
     declared = re.compile(rf"C\(\s*`?{re.escape(name)}`?\s*[,)]")
@@ -53,7 +47,7 @@ def effects(state: State) -> Iterator[Effect]:
     def with_value(name: str, values: object) -> Any:
         changed = frame.copy(deep=False)
         changed[name] = values
-        return encoded(sample, changed)
+        return sample.encode(changed)
 
     def average(name: str, level: object) -> tuple[float, np.ndarray]:
         X = with_value(name, pd.Series([level], dtype=frame[name].dtype).repeat(len(frame)).array)

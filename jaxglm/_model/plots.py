@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from jaxglm._model.margins import encoded, levels_of, variables
+from jaxglm._model.margins import levels_of, variables
 from jaxglm._model.residuals import has_distribution, residuals
 from jaxglm._model.state import State
 from jaxglm._plotting import axes, literal, pyplot
@@ -91,7 +91,7 @@ def curve(
     # The points are moved to the same offset as the curve, where the link allows that.
     offset = 0.0 if state.fit.link.name == "log" else float(np.mean(sample.offset))
     observed = state.y * np.exp(-sample.offset) if state.fit.link.name == "log" else state.y
-    fitted = band(encoded(sample, grid[list(frame)]), offset)
+    fitted = band(sample.encode(grid[list(frame)]), offset)
 
     ax = axes(ax)
     if levels is None:

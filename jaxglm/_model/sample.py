@@ -125,6 +125,21 @@ class Sample:
             frame=None if self.frame is None else self.frame[kept].reset_index(drop=True),
         )
 
+    def encode(self, frame: pd.DataFrame) -> Any:
+        """The model matrix for other values of the variables."""
+        if self.formula is None:
+            return frame.to_numpy(float)
+        if self._pooling:
+            raise ValueError(
+                f"`{self._pooling}` depends on the other rows, so it would mean something else for "
+                "new values. Use center() or scale(), or compute it as a column of the data."
+            )
+        return self.formula.encode(frame).compact()
+
+    @cached_property
+    def _pooling(self) -> str | None:
+        return None if self.formula is None else self.formula.pooling(self.frame)
+
     def new_rows(self, data: Any, offset: Any, exposure: Any) -> NewRows:
         if data is None:
             if offset is not None or exposure is not None:
@@ -142,7 +157,7 @@ class Sample:
             X, total = np.empty((0, self.X.shape[1])), np.zeros(complete.sum())
             if complete.any():
                 frame = frame_of(columns, complete)
-                X = self.formula.encode(frame).compact()
+                X = self.encode(frame)
                 if self.formula.offsets:
                     total = total + self.formula.offset(frame)
         for name, given in (("offset", offset), ("exposure", exposure)):
