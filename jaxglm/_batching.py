@@ -10,15 +10,18 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
+from jaxglm._devices import local_devices
 from jaxglm._precision import host_scope
 
 T = TypeVar("T")
 
 _CACHED_ENTRIES = 2**16  # rows times fits in one piece of a sweep, for a CPU's cache
 _BLOCK_ENTRIES = 2**20  # any array of a block has at most twice this many entries
+_LIVE_ARRAYS = 32  # more than a block holds at once
 _MAX_THREADS = 32
+_DEVICE_THREADS = 3  # one block runs while another is copied in and another out
 _LANES = 64  # enough fits for a matrix product to run near full speed
 
 
@@ -33,14 +36,22 @@ def power_of_two(at_least: int) -> int:
 
 def blocking(n: int, q: int, count: int) -> Blocking:
     """Sizes for `count` fits of n rows and q coefficients; powers of two, to be compiled seldom."""
-    lanes = power_of_two(max(_LANES, _CACHED_ENTRIES // 2 // max(n, q * q)))
-    lanes = min(lanes, power_of_two(_BLOCK_ENTRIES // max(n, q * q)), max(power_of_two(count), 4))
-    return Blocking(lanes, max(256, _CACHED_ENTRIES // max(lanes, q)))
+    piece, block = _capacity()
+    lanes = power_of_two(max(_LANES, piece // 2 // max(n, q * q)))
+    lanes = min(lanes, power_of_two(block // max(n, q * q)), max(power_of_two(count), 4))
+    return Blocking(lanes, max(256, piece // max(lanes, q)))
+
+
+def _capacity() -> tuple[int, int]:
+    """The entries in a piece of a sweep and in a block: by a CPU's cache, or a GPU's memory."""
+    memory = (local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
+    entries = memory // (8 * _LIVE_ARRAYS * 2 * _DEVICE_THREADS)  # lanes round up, by 2 at most
+    return max(entries, _CACHED_ENTRIES), max(entries, _BLOCK_ENTRIES)
 
 
 def repair_lanes(n: int, q: int) -> int:
     """Fits per block in the second pass, where few are needed and each may copy X."""
-    return min(64, power_of_two(2 * _CACHED_ENTRIES // (n * q)))
+    return min(_capacity()[0] // 1024, power_of_two(2 * _capacity()[0] // (n * q)))
 
 
 def map_blocks(f: Callable[[np.ndarray], T], indices: np.ndarray, lanes: int) -> T:
@@ -68,7 +79,8 @@ def map_blocks(f: Callable[[np.ndarray], T], indices: np.ndarray, lanes: int) ->
     if len(starts) == 1:
         run(0)
     else:
-        pool = ThreadPoolExecutor(min(2 * _cores(), _MAX_THREADS))
+        on_cpu = local_devices()[0].platform == "cpu"
+        pool = ThreadPoolExecutor(min(2 * _cores(), _MAX_THREADS) if on_cpu else _DEVICE_THREADS)
         try:
             with progress(total=len(indices), unit=" fits") as bar:
                 for size in pool.map(run, starts):
@@ -90,10 +102,10 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def scan_blocks(f: Callable[[Array], T], count: int, lanes: int) -> T:
+def scan_blocks(f: Callable[[Any], T], count: int, lanes: int) -> T:
     """`map_blocks` over `range(count)`, as part of a JAX program."""
     if count <= lanes:
-        return f(jnp.arange(count))
+        return f(slice(None))
     indices = jnp.arange(-(-count // lanes) * lanes).reshape(-1, lanes)
     blocks = lax.map(f, jnp.minimum(indices, count - 1))
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], blocks)

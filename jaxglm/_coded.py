@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxglm._control import cond, while_loop
 from jaxglm._design import Dense, Design, Mapped
 from jaxglm._lanes import any_lane
 from jaxglm._precision import dot, tolerances
@@ -221,7 +222,7 @@ class Coded(Design):
         total = lax.scan(add_column, total, (self.full.columns, cov[self.places]))[0]
         terms = self.absolute().matvec(jnp.sqrt(jnp.diagonal(cov))) ** 2
         lost = any_lane(_has_lost_digits(total, terms).any())
-        return lax.cond(lost, lambda: Design.row_variances(self, root), lambda: total)
+        return cond(lost, lambda: Design.row_variances(self, root), lambda: total)
 
     def absolute(self) -> Self:
         return self._each_entry(self.full.absolute(), jnp.abs)
@@ -268,7 +269,7 @@ class Combined(Mapped):
             return gram.at[j].set(column).at[:, j].set(column), lost.at[j].set(False)
 
         lost = _has_lost_digits(jnp.diagonal(gram), terms)
-        return lax.while_loop(lambda carry: carry[1].any(), redo, (gram, lost))[0]
+        return while_loop(lambda carry: carry[1].any(), redo, (gram, lost))[0]
 
 
 def _has_lost_digits(total: Array, terms: Array) -> Array:

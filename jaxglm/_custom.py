@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxglm._calculus import log, log1p, magnitude, with_curvature, with_slope
+from jaxglm._control import fori_loop
 from jaxglm._families import Family
 from jaxglm._links import Link, Mean
 from jaxglm._precision import host_scope
@@ -119,7 +120,7 @@ def _inverted(link: CustomLink, mu: Array) -> Array:
         return jnp.where(beyond, low, middle), jnp.where(beyond, middle, high)
 
     bracket = tuple(jnp.full_like(mu, end).clip(-largest, largest) for end in link.domain)
-    eta = lax.fori_loop(0, jnp.finfo(mu.dtype).nmant + 16, halve, bracket)[1]
+    eta = fori_loop(jnp.finfo(mu.dtype).nmant + 16, halve, bracket)[1]
     first, last = link.domain if link.rises else link.domain[::-1]
     eta = jnp.where(mu == link.means[0], first, jnp.where(mu == link.means[1], last, eta))
     return jnp.where((link.means[0] <= mu) & (mu <= link.means[1]), eta, jnp.nan)

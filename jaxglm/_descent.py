@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxglm._control import while_loop
 from jaxglm._data import Rows
 from jaxglm._objective import Objective
 from jaxglm._precision import tolerances
@@ -151,7 +152,7 @@ def descend(
 
     def epoch(state: State) -> State:
         end = jnp.minimum(state.steps + n // (size or n), solver.max_iter)
-        state = lax.while_loop(lambda state: state.steps < end, update, state)
+        state = while_loop(lambda state: state.steps < end, update, state)
         value, gradient = evaluate(objective, state.u)
         return state._replace(value=value, gradient=gradient)
 
@@ -169,7 +170,7 @@ def descend(
     u = jnp.zeros_like(start.coef)
     inner = jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), optimizer.init(u))
     first = State(u, *evaluate(objective, u), inner, start.n_iter)
-    end, _ = lax.while_loop(
+    end, _ = while_loop(
         lambda carry: carry[1] & running(carry[0]),
         functools.partial(guarded, update if size is None else epoch),
         (first, jnp.array(True)),

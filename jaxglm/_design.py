@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from jaxglm._control import fori_loop
 from jaxglm._data import Rows
 from jaxglm._precision import dot
 from jaxglm._tree import Record, static
@@ -124,9 +125,8 @@ class Design(Record):
             some = rows.map(lambda x: lax.dynamic_slice_in_dim(x, start, size))
             return f(self.part(start, size), some.without(start + jnp.arange(size) < i * size))
 
-        indices = jnp.arange(count)
-        zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(piece, indices[0]))
-        return lax.scan(lambda total, i: (combine(total, piece(i)), None), zero, indices)[0]
+        zero = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(piece, 0))
+        return fori_loop(count, lambda i, total: combine(total, piece(i)), zero)
 
     def _by_row(self, f: Callable[["Design"], Array]) -> Array:
         n, (count, size) = self.height, self._chunks()

@@ -10,8 +10,10 @@ from jax import Array, lax
 
 from jaxglm._basis import Basis, scaled, shared_basis
 from jaxglm._batching import blocking, map_blocks, repair_lanes, scan_blocks
+from jaxglm._control import varying, varying_as
 from jaxglm._derivative import differentiable
 from jaxglm._descent import Descent
+from jaxglm._devices import across, automatic, is_sharded, mesh_for, replicated
 from jaxglm._first_pass import first_pass
 from jaxglm._lanes import only_if
 from jaxglm._objective import Form
@@ -59,8 +61,13 @@ def settings_for(job: Job) -> Settings:
     if problem.net is not None and not descent and (problem.net.has_l1 or not covariance):
         form = "matrix" if covariance and q <= max(n // 4, 64) else "operator"
     large &= form != "operator"
+    if sharded := not job.on_host and is_sharded(job):
+        # Pieces of an axis that is split between devices would have to be gathered.
+        lanes, chunk, large = lanes if resampling else count, 0, False
     lean = resampling or problem.candidate is not None
-    return Settings(job.intercept, basis, warm_up, large, chunk, lanes, lean, covariance, form)
+    return Settings(
+        job.intercept, basis, warm_up, large, chunk, lanes, lean, covariance, form, sharded
+    )
 
 
 def _kept(estimate: Estimate, settings: Settings) -> Estimate:
@@ -80,8 +87,11 @@ def _first_alone(X: Array, problem: Problem, settings: Settings) -> Estimate:
 
 @_compiled
 def _first_block(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
-    block = jax.vmap(lambda one: first_pass(basis, one, settings), (problem.axes,))(problem)
-    return _kept(block, settings)
+    def block(basis: Basis, problem: Problem) -> Estimate:
+        fits = jax.vmap(lambda one: first_pass(basis, one, settings), (problem.axes,))(problem)
+        return _kept(fits, settings)
+
+    return across(settings.mesh, block, (None, problem.axes))(basis, problem)
 
 
 @_compiled
@@ -131,21 +141,23 @@ class Batch:
     """The work on X that a host job's fits share. It serves any others on those rows too."""
 
     def __init__(self, job: Job, settings: Settings) -> None:
+        self.mesh = mesh_for((job.n_fits or 1) / settings.lanes)
         self.shape, self.settings = job.shape, settings
-        self.X, self.present = jax.device_put((job.X, job.problem.data.present_in_any()))
-        self.basis = basis_of(self.X, self.present, settings)
+        inputs = job.X, job.problem.data.present_in_any()
+        self.X, self.present = jax.device_put(inputs, self.mesh.devices[0])
+        self.basis = replicated(basis_of(self.X, self.present, settings), self.mesh)
 
     def solve(self, problem: Problem, count: int) -> Estimate:
-        settings = self.settings
-        # What the fits share goes to the device once.
-        problem = jax.tree.map(
-            lambda x, axis: jax.device_put(x) if axis is None else x, problem, problem.axes
+        settings, mesh = self.settings, self.mesh
+        # What the fits share goes to the devices once.
+        placed = jax.tree.map(
+            lambda x, axis: replicated(x, mesh) if axis is None else x, problem, problem.axes
         )
 
         def first(at: np.ndarray) -> Estimate:
-            return _first_block(self.basis, problem.take(at), settings)
+            return _first_block(self.basis, placed.take(at), settings._replace(mesh=mesh))
 
-        estimate = map_blocks(first, np.arange(count), settings.lanes)
+        estimate = map_blocks(first, np.arange(count), settings.lanes * mesh.size)
 
         def second(at: np.ndarray) -> Estimate:
             unfinished = jax.tree.map(lambda x: x[at], estimate)
@@ -164,6 +176,10 @@ class Batch:
 @standard_promotion()
 def _solve_traced(job: Job) -> Estimate:
     """Fit JAX data of one dtype, in a program that composes with the caller's transformations."""
+    return varying_as(job, automatic(_differentiable_passes, varying(job)))
+
+
+def _differentiable_passes(job: Job) -> Estimate:
     estimate = _passes(lax.stop_gradient(job))
     X = jnp.where(jnp.isfinite(job.X), job.X, 0)
 

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxglm._basis import Basis
 from jaxglm._bordered import bordered_basis
+from jaxglm._control import while_loop
 from jaxglm._curvature import FORMS
 from jaxglm._descent import Descended, Descent, descend
 from jaxglm._design import scattered_rows
@@ -46,7 +47,8 @@ def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
     problem = problem.drawn(dtype)
     likelihood, nobs = problem.likelihood, problem.data.nobs()
     pinned = basis.aliased if problem.omit is None else basis.aliased | problem.omit
-    design, rows = basis.design.vectorized(problem.data.rows())
+    design, rows = basis.design, problem.data.rows()
+    design, rows = (design, rows) if settings.sharded else design.vectorized(rows)
     objective = Objective(
         design,
         likelihood,
@@ -296,5 +298,5 @@ def _alternate(
 
     zeros = jnp.zeros(objective.pinned.shape, objective.unit.dtype)
     first = jnp.array(0), active, (state, zeros, jnp.array(False)), search
-    *_, result, search = lax.while_loop(lambda carry: carry[1], turn, first)
+    *_, result, search = while_loop(lambda carry: carry[1], turn, first)
     return result, search

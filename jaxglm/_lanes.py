@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.custom_batching import custom_vmap
 
+from jaxglm._control import cond, fori_loop
 from jaxglm._precision import standard_promotion
 
 T = TypeVar("T")
@@ -49,7 +50,7 @@ def only_if(needed: Array, update: Callable[..., T], state: T, *operands: Any) -
 
     @custom_vmap
     def branch(needed: Array, state: T, operands: Any) -> T:
-        return lax.cond(needed, update, lambda state, *_: state, state, *operands)
+        return cond(needed, update, lambda state, *_: state, state, *operands)
 
     @branch.def_vmap
     @standard_promotion()
@@ -68,7 +69,7 @@ def only_if(needed: Array, update: Callable[..., T], state: T, *operands: Any) -
             new = jax.vmap(update, (0, *axes))(jax.tree.map(lambda x: x[at], state), *taken)
             return jax.tree.map(lambda x, part: x.at[at].set(part), result, new)
 
-        result = lax.fori_loop(0, (count + lanes - 1) // lanes, step, state)
+        result = fori_loop((count + lanes - 1) // lanes, step, state)
         return result, jax.tree.map(lambda _: True, result)
 
     return branch(needed, state, operands)

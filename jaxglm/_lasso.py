@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from jaxglm._control import cond, while_loop
 from jaxglm._lanes import any_lane
 from jaxglm._linalg import eliminate, iterate, solve
 from jaxglm._precision import tolerances
@@ -76,14 +77,12 @@ def lasso_step(model: Quadratic, accuracy: float) -> tuple[Array, Array]:
         # Long solves are wasted while the zeros are still changing.
         steps = jnp.minimum(12 * 1.4**rounds, min(3 * q + 20, 1000))
         needed = model.imbalance(point) > goal
-        new = lax.cond(
-            any_lane(needed), lambda: _on_support(model, point, goal, steps), lambda: point
-        )
+        new = cond(any_lane(needed), lambda: _on_support(model, point, goal, steps), lambda: point)
         blocked = ((model.coef + new.step == 0) & (new.step != point.step)).any()
         return rounds + 1, select(needed, new, point), stiffness, blocked
 
     first = jnp.array(0), zero, jnp.ones_like(goal), goal < 0
-    point = lax.while_loop(unfinished, round_, first)[1]
+    point = while_loop(unfinished, round_, first)[1]
     return point.step, model.imbalance(point) <= goal
 
 
@@ -128,7 +127,7 @@ def _proximal(
         )
 
     first = State(start, start, 0 * stiffness, stiffness)
-    last = lax.while_loop(unfinished, advance, (jnp.array(0), first))[1]
+    last = while_loop(unfinished, advance, (jnp.array(0), first))[1]
     return last.point, last.stiffness
 
 
@@ -160,6 +159,4 @@ def _on_support(model: Quadratic, point: _Point, goal: Array, steps: Array) -> _
         new = select(lower, _Point(step, point.image + change), point)
         return ~lower & (length > reach.min()), shorter, new
 
-    return lax.while_loop(lambda carry: carry[0], attempt, (goal >= 0, jnp.ones_like(goal), point))[
-        2
-    ]
+    return while_loop(lambda carry: carry[0], attempt, (goal >= 0, jnp.ones_like(goal), point))[2]

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
+from jaxglm._control import cond, fori_loop, while_loop
 from jaxglm._data import Rows
 from jaxglm._design import Design
 from jaxglm._lanes import any_lane
@@ -83,7 +84,7 @@ def _by_columns(gram: Array, least: Array) -> Array:
         updated = jnp.where((index == j)[:, None], -multiplier, work - column[:, None] * multiplier)
         return jnp.where(index > j, updated, work)
 
-    return lax.fori_loop(0, len(gram), step, gram)
+    return fori_loop(len(gram), step, gram)
 
 
 def _by_panels(gram: Array, least: Array) -> Array:
@@ -113,7 +114,7 @@ def _by_panels(gram: Array, least: Array) -> Array:
         finished = lax.dynamic_update_slice_in_dim(columns, corner, start, 0)
         return lax.dynamic_update_slice_in_dim(work, finished, start, 1)
 
-    return lax.fori_loop(0, count, step, jnp.pad(gram, (0, extra)))[:q, :q]
+    return fori_loop(count, step, jnp.pad(gram, (0, extra)))[:q, :q]
 
 
 @sequential_vmap
@@ -131,9 +132,7 @@ def _by_cholesky(gram: Array, least: Array) -> Array:
         )
         return jnp.where(identity == 1, jnp.where(used, diagonal**2, 0), U)
 
-    return lax.cond(
-        jnp.all(~used | (diagonal**2 > least)), inverted, lambda: _by_panels(gram, least)
-    )
+    return cond(jnp.all(~used | (diagonal**2 > least)), inverted, lambda: _by_panels(gram, least))
 
 
 def alias_floor(U: Array, norms: Array) -> Array:
@@ -161,7 +160,7 @@ def refine(gram: Array, regram: Callable[[Array], Array], skip: Array, norms: Ar
 
     def round_(state: State) -> State:
         U = state.factor.U
-        current = lax.cond(any_lane(state.unsure & (state.rounds > 0)), regram, lambda _: gram, U)
+        current = cond(any_lane(state.unsure & (state.rounds > 0)), regram, lambda _: gram, U)
         new = eliminate(current, state.dropped, alias_floor(U, norms))
         U = dot(U, new.U)
         noise = _NOISE * eps * dot(jnp.abs(jnp.diagonal(current)), new.U**2)
@@ -178,7 +177,7 @@ def refine(gram: Array, regram: Callable[[Array], Array], skip: Array, norms: Ar
     first = State(
         Factor(identity + zeros, zeros, ~skip, zeros), skip, jnp.array(True), jnp.array(0)
     )
-    return lax.while_loop(lambda state: any_lane(state.unsure), round_, first).factor
+    return while_loop(lambda state: any_lane(state.unsure), round_, first).factor
 
 
 def orthogonalize(
@@ -255,4 +254,4 @@ def iterate(product: Callable[[Array], Array], vector: Array, goal: Array, steps
     def unfinished(state: State) -> Array:
         return (dot(state[2], state[2]) > goal) & (state[0] < steps)
 
-    return lax.while_loop(unfinished, step, (jnp.array(0), 0 * vector, vector, vector))[1]
+    return while_loop(unfinished, step, (jnp.array(0), 0 * vector, vector, vector))[1]

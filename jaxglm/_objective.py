@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
 from jaxglm._barrier import Barrier
+from jaxglm._control import cond
 from jaxglm._data import Rows
 from jaxglm._design import Design
 from jaxglm._families import Binomial
@@ -128,7 +129,7 @@ class Objective(Record):
             if isinstance(fresh, bool):
                 curvature = gram(weights) if fresh else None
             else:
-                curvature = lax.cond(fresh, gram, lambda _: zeros(), weights)
+                curvature = cond(fresh, gram, lambda _: zeros(), weights)
             value = jnp.zeros((), coef.dtype) if self.by_slope else loss.sum()
             return Sweep(value, -part.rmatvec(slope), curvature)
 
@@ -138,7 +139,7 @@ class Objective(Record):
 
         zeros = functools.partial(jnp.zeros, (len(coef), len(coef)), coef.dtype)
         if self.coarse and not isinstance(fresh, bool):  # adding zeros for each chunk would tell
-            sweep = lax.cond(
+            sweep = cond(
                 fresh, lambda: total(True), lambda: total(False)._replace(curvature=zeros())
             )
         else:
@@ -233,7 +234,7 @@ def _deviance(likelihood: Likelihood, rows: Rows, eta: Array) -> Array:
         return total(likelihood.half_deviance)
     # For outcomes of 0 and 1 the loss is the deviance, at a third of the cost.
     proportions = any_lane(rows.weighted(rows.y * (1 - rows.y)).sum() > 0)
-    return lax.cond(
+    return cond(
         proportions, lambda: total(likelihood.half_deviance), lambda: total(likelihood.loss)
     )
 

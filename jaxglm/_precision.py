@@ -54,5 +54,5 @@ def standard_promotion() -> Iterator[None]:
 @contextlib.contextmanager
 def host_scope() -> Iterator[None]:
     """Compute now, with float64 available, even inside a caller's `jit`. Each thread enters it."""
-    with jax.enable_x64(True), jax.core.eval_context(), standard_promotion():
+    with jax.enable_x64(True), jax.core.eval_context(), jax.set_mesh(None), standard_promotion():
         yield

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxglm._data import Data, Rows
@@ -141,6 +142,8 @@ class Settings(NamedTuple):
     lean: bool = False  # whether only the coefficients and their standard errors are wanted
     covariance: bool = True  # whether q by q matrices may be formed
     form: Form = "root"
+    sharded: bool = False  # whether the caller has split the data between devices
+    mesh: Mesh | None = None  # the devices that each take a share of a block
 
 
 class Estimate(NamedTuple):

@@ -1,12 +1,16 @@
 """Rao's test of adding a column to a fit, which needs no fit of its own."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jax.sharding import Mesh
 
 from jaxglm._basis import design_of
+from jaxglm._control import cond
+from jaxglm._devices import across, automatic
 from jaxglm._precision import dot, standard_promotion, tolerances
 from jaxglm._problem import Job
 from jaxglm._result import Fit
@@ -40,10 +44,15 @@ class Null(NamedTuple):
         return Null(weights, whitened, probes, rows.present, fit.dispersion, fit.status)
 
 
-@jax.jit(static_argnames="intercept")
+@jax.jit(static_argnames=("intercept", "mesh"))
 @standard_promotion()
-def score_test(null: Null, columns: Array, intercept: bool) -> tuple[Array, Array, Array, Array]:
+def score_test(null: Null, columns: Array, intercept: bool, mesh: Mesh | None = None) -> Any:
     """For `(n, m)` columns: the first scoring step, its error, the status, and aliasing."""
+    test = across(mesh, functools.partial(_test, intercept=intercept), (None, 1))
+    return automatic(lambda both: test(*both), (null, columns))
+
+
+def _test(null: Null, columns: Array, intercept: bool) -> tuple[Array, Array, Array, Array]:
     columns, limits = columns.astype(null.weights.dtype), tolerances(null.weights.dtype)
     origin = columns[jnp.argmax(null.weights)] * intercept
     columns = jnp.where(null.present[:, None], columns - origin, 0)
@@ -55,7 +64,7 @@ def score_test(null: Null, columns: Array, intercept: bool) -> tuple[Array, Arra
         return dot(null.weights, (columns - dot(null.whitened.T, shares)) ** 2)
 
     # The difference has lost its digits if the other columns nearly explain this one.
-    rest = lax.cond((rest < limits.eps**0.3 * total).any(), directly, lambda: rest)
+    rest = cond((rest < limits.eps**0.3 * total).any(), directly, lambda: rest)
     aliased = rest <= limits.eps**1.25 * total + limits.alias**2 * origin**2 * null.weights.sum()
     sound = (null.status == Status.CONVERGED) | (null.status == Status.SEPARATED)
     rest = jnp.where(aliased, 1, rest)

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from jaxglm._control import cond, while_loop
 from jaxglm._curvature import FORMS
 from jaxglm._lanes import any_lane, share
 from jaxglm._objective import Objective
@@ -132,7 +133,7 @@ def score(objective: Objective, state: Iterate, active: Array, schedule: Schedul
         new = _advance(objective, state, waited_for(state), schedule)
         return sweeps + 1, select(running(state), new, state)
 
-    return lax.while_loop(keep_going, iterate, (jnp.array(0), state))[1]
+    return while_loop(keep_going, iterate, (jnp.array(0), state))[1]
 
 
 def _advance(objective: Objective, state: Iterate, urgent: Array, schedule: Schedule) -> Iterate:
@@ -164,7 +165,7 @@ def _advance(objective: Objective, state: Iterate, urgent: Array, schedule: Sche
         usable = ((taken * (state.score - gradient)).sum() > 0) & (state.size > limits.noise**2)
         corrected = form.corrected(stale, taken, state.score, gradient)
         stale = jnp.where(usable & jnp.isfinite(corrected), corrected, stale)
-    new = keep(curvature) if wanted is True else lax.cond(wanted, keep, reuse, curvature)
+    new = keep(curvature) if wanted is True else cond(wanted, keep, reuse, curvature)
     kept, definite = select(fresh, new, reuse(curvature))
     step, found = form.step(objective, kept, coef, gradient)
     size = objective.size(coef, step)

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxglm._batching import blocking, map_blocks, progress
 from jaxglm._data import Data
+from jaxglm._devices import mesh_for, replicated
 from jaxglm._engine import Batch, settings_for, solve
 from jaxglm._families import Family
 from jaxglm._fit import run
@@ -142,13 +143,17 @@ def _checked_test(test: str, penalty: Any, solver: Any) -> str:
 
 def _scores(job: Job, fit: Fit) -> Screen:
     candidates, null = job.problem.candidate, Null.of(job.changed(candidate=None), fit)
-
-    def block(at: np.ndarray) -> Any:
-        return score_test(null, np.ascontiguousarray(rows_of(candidates, at).T), job.intercept)
-
     if job.on_host:
         count = candidates.shape[0]
-        found = map_blocks(block, np.arange(count), blocking(job.shape[0], 1, count).lanes)
+        lanes = blocking(job.shape[0], 1, count).lanes
+        mesh = mesh_for(count / lanes)
+        null = replicated(null, mesh)
+
+        def block(at: np.ndarray) -> Any:
+            columns = np.ascontiguousarray(rows_of(candidates, at).T)
+            return score_test(null, columns, job.intercept, mesh)
+
+        found = map_blocks(block, np.arange(count), lanes * mesh.size)
     else:
         found = score_test(null, candidates.T, job.intercept)
     coef, se, status, aliased = found

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxglm._barrier import Barrier
 from jaxglm._basis import Scaled, recentred
 from jaxglm._bordered import bordered_matrix
+from jaxglm._control import while_loop
 from jaxglm._firth import Leverages
 from jaxglm._linalg import Factor, null_space, orthogonalize, solve
 from jaxglm._objective import Objective, unit_of
@@ -129,7 +130,7 @@ def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Set
         going=jnp.array(True),
         number=jnp.array(0),
     )
-    state = lax.while_loop(lambda state: state.going, advance, state)
+    state = while_loop(lambda state: state.going, advance, state)
 
     coef, separation, yes = state.iterate.coef, state.separation, jnp.array(True)
     whole = objective_at(state.search, None)

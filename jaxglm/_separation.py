@@ -9,8 +9,9 @@ The iterates only suggest which rows; the verdict rests on finding such a direct
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from jaxglm._control import while_loop
 from jaxglm._lanes import any_lane
 from jaxglm._linalg import null_space, orthogonalize
 from jaxglm._objective import Objective
@@ -83,7 +84,7 @@ def extend(
     def unsettled(carry: tuple[Array, Array, Separation]) -> Array:
         return any_lane(carry[1].any()) & (carry[0] < _MAX_TRIES)
 
-    return lax.while_loop(unsettled, attempt, (jnp.array(0), suspects & active, known))[2]
+    return while_loop(unsettled, attempt, (jnp.array(0), suspects & active, known))[2]
 
 
 def near_limit(separation: Separation, whole: Objective, coef: Array) -> Array:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxglm._calculus import log1p, log_ratio, with_curvature, with_slope
+from jaxglm._control import cond, while_loop
 from jaxglm._families import flattening
 from jaxglm._lanes import any_lane
 from jaxglm._likelihood import Likelihood
@@ -127,7 +128,7 @@ def _best_theta(
     typical = rows.average(mu)
     adjustment = _Adjustment(jnp.zeros_like(mu), jnp.zeros_like(typical))
     if cox_reid is not None:
-        adjusted = lax.cond(
+        adjusted = cond(
             any_lane(cox_reid & active),
             lambda: _adjustment(objective, coef, theta),
             lambda: adjustment,
@@ -194,5 +195,5 @@ def _minimize(
         return State(x, value, low, high, found, state.steps + 1)
 
     far = jnp.full_like(start, jnp.inf)
-    end = lax.while_loop(searching, step, State(start, far, -far, far, ~active, jnp.array(0)))
+    end = while_loop(searching, step, State(start, far, -far, far, ~active, jnp.array(0)))
     return end.x, end.value, end.found

@@ -2,11 +2,14 @@
 
 import re
 import runpy
+import socket
 from pathlib import Path
 
 import pytest
 
 import jaxglm
+
+from processes import outputs, start
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -57,3 +60,10 @@ def test_flax_last_layer(run):
     pytest.importorskip("flax")
     first, last, floor = decimals(run("flax_last_layer"))
     assert last - floor < (first - floor) / 4
+
+
+def test_many_machines():
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+    for output in outputs(*(start(1, "examples/many_machines.py", address, "2", i) for i in "01")):
+        assert "Equal to one machine's fit: True" in output
