@@ -6,7 +6,7 @@ from importlib import import_module, metadata
 
 from benchmarks.harness import CORES, report
 
-SUITES = ["batch", "formula", "genes", "bootstrap", "gradient", "screen", "path"]
+SUITES = ["batch", "single", "formula", "genes", "bootstrap", "gradient", "screen", "path"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Time jaxglm against its peers.")

@@ -46,5 +46,5 @@ def fori_loop(count: Any, body: Callable[[Array, T], T], first: T) -> T:
     return lax.fori_loop(0, count, lambda i, carry: varying(body(i, carry)), varying(first))
 
 
-def cond(flag: Array, yes: Callable[..., T], no: Callable[..., T], *operands: Any) -> T:
+def cond(flag: Array | bool, yes: Callable[..., T], no: Callable[..., T], *operands: Any) -> T:
     return lax.cond(flag, lambda *xs: varying(yes(*xs)), lambda *xs: varying(no(*xs)), *operands)

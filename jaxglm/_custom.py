@@ -119,8 +119,8 @@ def _inverted(link: CustomLink, mu: Array) -> Array:
         beyond = jnp.where(jnp.isnan(value), middle > 0, (value > mu) == link.rises)
         return jnp.where(beyond, low, middle), jnp.where(beyond, middle, high)
 
-    bracket = tuple(jnp.full_like(mu, end).clip(-largest, largest) for end in link.domain)
-    eta = fori_loop(jnp.finfo(mu.dtype).nmant + 16, halve, bracket)[1]
+    low, high = (jnp.full_like(mu, end).clip(-largest, largest) for end in link.domain)
+    eta = fori_loop(jnp.finfo(mu.dtype).nmant + 16, halve, (low, high))[1]
     first, last = link.domain if link.rises else link.domain[::-1]
     eta = jnp.where(mu == link.means[0], first, jnp.where(mu == link.means[1], last, eta))
     return jnp.where((link.means[0] <= mu) & (mu <= link.means[1]), eta, jnp.nan)

@@ -49,10 +49,10 @@ def is_sharded(tree: Any) -> bool:
     return any(m.shape[a] > 1 for m in meshes for a in m.axis_names if a not in m.manual_axes)
 
 
-def automatic(f: Callable[[Any], T], tree: Any) -> T:
-    """`f(tree)`, with the compiler placing its steps even on a mesh of explicit axes."""
+def automatic(f: Callable[..., T], *tree: Any) -> T:
+    """`f(*tree)`, with the compiler placing its steps even on a mesh of explicit axes."""
     meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree))
     if not (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)):
-        return f(tree)
+        return f(*tree)
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=P())(tree)
+        return jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=P())(*tree)

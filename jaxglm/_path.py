@@ -1,6 +1,7 @@
 """`path`: elastic net fits along a sequence of penalties, with cross-validation."""
 
 import contextlib
+import functools
 import operator
 import warnings
 from typing import Any
@@ -15,6 +16,7 @@ from jaxglm._basis import Basis
 from jaxglm._batching import map_blocks
 from jaxglm._continuation import Continuation, Point, penalized, thresholds
 from jaxglm._data import Data
+from jaxglm._devices import automatic
 from jaxglm._engine import basis_of, settings_for, solve
 from jaxglm._families import Family
 from jaxglm._inputs import label_codes, matrix, numeric, prepare
@@ -92,7 +94,7 @@ def path(
             X = X.tocsc() if is_sparse(X) else np.asarray(X)
             result = _on_host(job, X, alphas, n_alphas, held_out)
         else:
-            result = _traced(job, alphas, n_alphas, held_out)
+            result = _traced(job, alphas, held_out, n_alphas)
     if not is_traced(result) and (trouble := describe_path(result)):
         warnings.warn("\n".join(trouble), FitWarning, stacklevel=2)
     return jax.device_put(result) if to_jax and job.on_host else result
@@ -168,7 +170,11 @@ def _on_host(job: Job, X: Any, alphas: Any, count: int, held_out: np.ndarray) ->
 
 
 @jax.jit(static_argnames="count")
-def _traced(job: Job, alphas: Any, count: int, held_out: Array) -> Path:
+def _traced(job: Job, alphas: Any, held_out: Array, count: int) -> Path:
+    return automatic(functools.partial(_all_at_once, count=count), job, alphas, held_out)
+
+
+def _all_at_once(job: Job, alphas: Any, held_out: Array, count: int) -> Path:
     net: Any = job.problem.net
     basis = basis_of(job.X, job.problem.data.present, settings_for(job))
     if alphas is None:

@@ -31,6 +31,10 @@ class Null(NamedTuple):
     @jax.jit
     @standard_promotion()
     def of(job: Job, fit: Fit) -> "Null":
+        return automatic(Null._of, job, fit)
+
+    @staticmethod
+    def _of(job: Job, fit: Fit) -> "Null":
         problem = job.problem.drawn(job.X.dtype)
         rows, likelihood = problem.data.rows(), problem.likelihood.at_theta(fit.theta)
         design: Any = design_of(job.X, rows.present, job.intercept, 0).part(0, job.shape[0])
@@ -49,7 +53,7 @@ class Null(NamedTuple):
 def score_test(null: Null, columns: Array, intercept: bool, mesh: Mesh | None = None) -> Any:
     """For `(n, m)` columns: the first scoring step, its error, the status, and aliasing."""
     test = across(mesh, functools.partial(_test, intercept=intercept), (None, 1))
-    return automatic(lambda both: test(*both), (null, columns))
+    return automatic(test, null, columns)
 
 
 def _test(null: Null, columns: Array, intercept: bool) -> tuple[Array, Array, Array, Array]:
