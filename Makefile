@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,10 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu: $(VENV)/.dev $(VENV)/.bench
+	$(BIN)/python -m pip install -q "jax[cuda12]"
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(MAKE) test bench OPTIMIZE=1
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
