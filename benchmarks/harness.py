@@ -65,7 +65,7 @@ def _launch(contender, job):
     saved = dict(os.environ)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the processes share one GPU
     os.environ.update(dict.fromkeys(THREAD_LIMITS, "1") if contender.loops else {})
-    context.Process(target=_serve, args=(contender, job, theirs)).start()
+    context.Process(target=_serve, args=(contender, job, theirs), daemon=True).start()
     os.environ.clear()
     os.environ.update(saved)
     theirs.close()

@@ -70,7 +70,7 @@ def rustystats(job, X, errors=True):
     # The compiled core, which skips the data frame that its public interface needs.
     from rustystats._rustystats import fit_glm_py
 
-    design = with_intercept(X)
+    design = np.ascontiguousarray(with_intercept(X))
 
     def fit(y, weights=None):
         result = fit_glm_py(y, design, job.family, job.link, weights=weights)

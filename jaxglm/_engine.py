@@ -24,7 +24,7 @@ from jaxglm._scoring import Fisher
 from jaxglm._second_pass import second_pass
 from jaxglm._status import Status
 from jaxglm._streamed import Source
-from jaxglm._tree import select
+from jaxglm._tree import Packed, select
 
 _WARM_UP = 2**18  # rows times fits, from which float32 sweeps repay compiling a second loop
 _LARGE = 2**24  # multiplications in one curvature
@@ -81,8 +81,8 @@ def basis_of(X: Array, present: Array, settings: Settings) -> Basis:
 
 
 @_compiled
-def _first_alone(X: Array, problem: Problem, settings: Settings) -> Estimate:
-    return first_pass(basis_of(X, problem.data.present, settings), problem, settings)
+def _first_alone(X: Array, problem: Problem, settings: Settings) -> Packed:
+    return Packed.of(first_pass(basis_of(X, problem.data.present, settings), problem, settings))
 
 
 @_compiled
@@ -131,10 +131,10 @@ def _solve_on_host(job: Job) -> Estimate:
     if job.n_fits is not None:
         return Batch(job, settings).solve(problem, job.n_fits)
     X = jax.device_put(X) if isinstance(X, Source) else X
-    alone = _first_alone(X, problem, settings)
-    if settings.covariance and np.asarray(alone.status) == Status.NOT_CONVERGED:
-        alone = _second_alone(alone, X, problem.data.present, problem, settings)
-    return jax.tree.map(np.array, alone)
+    first = _first_alone(X, problem, settings).on_host()
+    if not settings.covariance or int(first.status) != Status.NOT_CONVERGED:
+        return first
+    return jax.tree.map(np.array, _second_alone(first, X, problem.data.present, problem, settings))
 
 
 class Batch:

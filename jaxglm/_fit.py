@@ -15,7 +15,7 @@ from jaxglm._families import Family
 from jaxglm._inputs import check_values, prepare
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import Link
-from jaxglm._problem import Job
+from jaxglm._problem import Estimate, Job
 from jaxglm._result import Fit
 from jaxglm._scoring import Fisher
 from jaxglm._status import FitWarning, Status
@@ -85,6 +85,9 @@ def fit(
 def run(job: Job) -> Fit:
     """`fit`, from a prepared job and with no warning."""
     estimate, problem = solve(job), job.problem
+    if job.on_host and job.n_fits is None:  # with scalars in place of arrays of no dimension
+        estimate = Estimate(*(x if x is None else x[()] for x in estimate))
+        estimate = estimate._replace(status=Status(int(estimate.status)))  # type: ignore[arg-type]
     concrete = not job.on_host and not is_traced(estimate)
     if concrete and (estimate.status == Status.INVALID_INPUT).any():
         # Arrays on a device are copied back only now that something is known to be wrong.
@@ -96,24 +99,21 @@ def run(job: Job) -> Fit:
         estimate.theta if likelihood.estimates_theta else getattr(likelihood.family, "theta", None)
     )
     cox_reid = uses_cox_reid(likelihood, df_resid)
-    df_test = None if cox_reid is None else xp.where(cox_reid, df_resid, np.inf)
-    result = Fit(
+    df_test = None if cox_reid is None else xp.where(cox_reid, df_resid, np.inf)[()]
+    return Fit(
         coef=estimate.coef,
         se=estimate.se,
         root=estimate.root,
         deviance=estimate.deviance,
         dispersion=estimate.dispersion,
-        theta=None if theta is None else xp.full_like(df_resid, theta),
+        theta=None if theta is None else xp.full_like(df_resid, theta)[()],
         df_resid=df_resid,
         n_iter=estimate.n_iter,
         status=estimate.status,
         aliased=estimate.aliased,
         diverged=estimate.diverged,
         df_test=df_resid if likelihood.family.has_dispersion else df_test,
-        link=jax.tree.map(lambda x: xp.full_like(df_resid, x), likelihood.link),
+        link=jax.tree.map(lambda x: xp.full_like(df_resid, x)[()], likelihood.link),
         intercept=job.intercept,
         has_offset=problem.data.offset is not None,
     )
-    if not job.on_host or job.n_fits is not None:
-        return result
-    return jax.tree.map(lambda x: x[()], result)._replace(status=Status(int(result.status)))

@@ -84,7 +84,7 @@ def prepare(
         raise ValueError("`y` is required.")
     check_trials(data, likelihood)
     data = Data(*(per_row(name, values, n) for name, values in data._asdict().items()))
-    data = jax.tree.map(lambda x: x.T.tocsr() if is_sparse(x) else x.T, data)
+    data = Data(*(x if x is None else x.T.tocsr() if is_sparse(x) else x.T for x in data))
     if start is not None:
         start = numeric("start", start)
         if start.ndim not in (1, 2) or start.shape[-1] != q:
@@ -105,7 +105,8 @@ def prepare(
     dtype, returns_jax = _dtype(X, problem, dtype)
     if returns_jax and not all(map(_in_host_memory, jax.tree.leaves(job))):
         return job.in_jax(dtype), True
-    job = jax.tree.map(lambda x: x if is_sparse(x) else np.asarray(x), job)
+    if not all(type(x) is np.ndarray for x in jax.tree.leaves(job)):
+        job = jax.tree.map(lambda x: x if is_sparse(x) else np.asarray(x), job)
     job = job._replace(X=_canonical(X)) if is_sparse(X) else job
     check_values(job)
     return job._replace(X=held(job.X, dtype, batch or job.n_fits is not None)), returns_jax

@@ -1,11 +1,13 @@
 """Pytree helpers: a frozen record type, and operations on every leaf of one."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable
 from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -46,6 +48,26 @@ class Record:
 
 class Stored(Record):
     """A caller's data, which stay in their own dtype and are converted a part at a time."""
+
+
+class Packed(Record):
+    """A tree as one vector, since each array that leaves a program costs several microseconds."""
+
+    vector: Any
+    structure: Any = static()
+    layout: tuple[tuple[int, int, tuple[int, ...], Any], ...] = static()
+
+    @staticmethod
+    def of(tree: Any) -> "Packed":
+        leaves, structure = jax.tree.flatten(tree)
+        ends = itertools.accumulate(x.size for x in leaves)
+        layout = ((end - x.size, end, x.shape, x.dtype) for x, end in zip(leaves, ends, strict=True))
+        return Packed(jnp.concatenate([x.ravel() for x in leaves]), structure, tuple(layout))
+
+    def on_host(self) -> Any:
+        vector = np.asarray(self.vector)
+        leaves = [vector[a:b].astype(dtype).reshape(shape) for a, b, shape, dtype in self.layout]
+        return self.structure.unflatten(leaves)
 
 
 def select(condition: Array, if_true: T, if_false: T) -> T:
