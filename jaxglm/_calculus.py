@@ -133,3 +133,14 @@ def stirling_error(x: Array) -> Array:
     rising = math.prod((low + i) * top for i in range(1, shift))
     recurrence = -(low + 0.5) * log(low * top) - log(rising) - shift
     return series * inverse + jnp.where(small, recurrence, 0)
+
+
+def poisson_peak(x: Array) -> Array:
+    """x log x - x - log x!, the Poisson log density at its mean, without the cancellation."""
+    positive = jnp.where(x > 0, x, 1)
+    return jnp.where(x > 0, -log(2 * math.pi * positive) / 2 - stirling_error(positive), 0)
+
+
+def flattening(y: Array, theta: Array) -> Array:
+    """How much lower the negative binomial log density is than the Poisson one, at mu = y."""
+    return log1p(y / theta) / 2 - stirling_error(y + theta) + stirling_error(theta)

@@ -18,9 +18,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxglm._calculus import with_slope
+from jaxglm._calculus import flattening, with_slope
 from jaxglm._design import Dense
-from jaxglm._families import flattening
 from jaxglm._linalg import conjugate_gradients, solve_positive
 from jaxglm._precision import dot, standard_promotion
 from jaxglm._problem import Estimate, Problem, spread_of

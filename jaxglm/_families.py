@@ -8,7 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxglm._calculus import box_cox, divergence, log, log1p, log_ratio, stirling_error, times_log
+from jaxglm._calculus import (
+    box_cox,
+    divergence,
+    flattening,
+    log,
+    log_ratio,
+    poisson_peak,
+    times_log,
+)
 from jaxglm._links import LINKS, Link, Mean, NegativeBinomialLogit
 from jaxglm._tree import Record, is_traced, static
 
@@ -167,7 +175,7 @@ class Binomial(Family):
         if self.has_dispersion:
             return None
         trials = 1 / dispersion
-        return _peak(y * trials) + _peak((1 - y) * trials) - _peak(trials)
+        return poisson_peak(y * trials) + poisson_peak((1 - y) * trials) - poisson_peak(trials)
 
 
 class QuasiBinomial(Binomial):
@@ -196,7 +204,7 @@ class Poisson(Family):
         return slope.log * slope.value
 
     def saturated(self, y: Array, dispersion: Array) -> Array | None:
-        return None if self.has_dispersion else _peak(y)
+        return None if self.has_dispersion else poisson_peak(y)
 
 
 class QuasiPoisson(Poisson):
@@ -229,7 +237,7 @@ class Gamma(Family):
         return slope.log**2
 
     def saturated(self, y: Array, dispersion: Array) -> Array | None:
-        return _peak(1 / dispersion) - log(y * dispersion)
+        return poisson_peak(1 / dispersion) - log(y * dispersion)
 
 
 class InverseGaussian(Family):
@@ -372,18 +380,7 @@ class NegativeBinomial(Family):
         return slope.log * slope.value / (1 + mean.value / self.finite_theta(mean.value))
 
     def saturated(self, y: Array, dispersion: Array) -> Array | None:
-        return _peak(y) - flattening(y, self.finite_theta(y))
-
-
-def _peak(x: Array) -> Array:
-    """x log x - x - log x!, the Poisson log density at its mean, without the cancellation."""
-    positive = jnp.where(x > 0, x, 1)
-    return jnp.where(x > 0, -log(2 * math.pi * positive) / 2 - stirling_error(positive), 0)
-
-
-def flattening(y: Array, theta: Array) -> Array:
-    """How much lower the negative binomial log density is than the Poisson one, at mu = y."""
-    return log1p(y / theta) / 2 - stirling_error(y + theta) + stirling_error(theta)
+        return poisson_peak(y) - flattening(y, self.finite_theta(y))
 
 
 FAMILIES: dict[str, Family] = {

@@ -6,9 +6,8 @@ from typing import ClassVar, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxglm._calculus import log1p, log_ratio, with_curvature, with_slope
+from jaxglm._calculus import flattening, log1p, log_ratio, with_curvature, with_slope
 from jaxglm._control import cond, while_loop
-from jaxglm._families import flattening
 from jaxglm._lanes import any_lane
 from jaxglm._likelihood import Likelihood
 from jaxglm._linalg import solve

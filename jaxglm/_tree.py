@@ -61,7 +61,9 @@ class Packed(Record):
     def of(tree: Any) -> "Packed":
         leaves, structure = jax.tree.flatten(tree)
         ends = itertools.accumulate(x.size for x in leaves)
-        layout = ((end - x.size, end, x.shape, x.dtype) for x, end in zip(leaves, ends, strict=True))
+        layout = (
+            (end - x.size, end, x.shape, x.dtype) for x, end in zip(leaves, ends, strict=True)
+        )
         return Packed(jnp.concatenate([x.ravel() for x in leaves]), structure, tuple(layout))
 
     def on_host(self) -> Any:
