@@ -45,7 +45,7 @@ def rustystats(design):
     from rustystats._rustystats import fit_negbinomial_py
 
     def fit(y):
-        result = fit_negbinomial_py(y, design, "log")
+        result, _ = fit_negbinomial_py(y, design, "log")
         return result.params, result.bse()
 
     return fit
@@ -70,7 +70,7 @@ def pydeseq2(design, cox_reid):
 
 
 def loop(peer, job):
-    X, Y = counts(job, responses=min(job.k, 100))
+    X, Y = counts(job, responses=min(job.k, 100_000 // job.n, 500))
     fit, columns = peer(with_intercept(X)), np.ascontiguousarray(Y.T)
 
     def call():
