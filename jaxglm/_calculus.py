@@ -16,6 +16,8 @@ from jax.typing import ArrayLike
 
 T = TypeVar("T")
 
+STIRLING_FROM = 10
+
 
 def with_slope(f: Callable[[Array], T], x: Array) -> tuple[T, T]:
     """The value and the derivative of an elementwise function."""
@@ -121,18 +123,21 @@ def stirling_error(x: Array) -> Array:
 
     Differences of log Gamma at large arguments cancel; differences of this do not.
     """
-    shift = 10
+    shift = STIRLING_FROM
     small = x < shift
     low = jnp.where(small, x, 1)
-    z = jnp.where(small, x + shift, x)
-    inverse = 1 / z
-    terms = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
-    series = sum_series(terms, inverse**2)
     # Gamma(x + 10) = x (x + 1) ... (x + 9) Gamma(x), which is arranged here to take two logarithms.
     top = 1 / (low + shift)
     rising = math.prod((low + i) * top for i in range(1, shift))
     recurrence = -(low + 0.5) * log(low * top) - log(rising) - shift
-    return series * inverse + jnp.where(small, recurrence, 0)
+    return stirling_series(jnp.where(small, x + shift, x)) + jnp.where(small, recurrence, 0)
+
+
+def stirling_series(x: Array) -> Array:
+    """`stirling_error` from `STIRLING_FROM` on, at a tenth of the cost."""
+    terms = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
+    inverse = 1 / x
+    return sum_series(terms, inverse**2) * inverse
 
 
 def poisson_peak(x: Array) -> Array:

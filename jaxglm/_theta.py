@@ -3,16 +3,27 @@
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxglm._calculus import flattening, log1p, log_ratio, with_curvature, with_slope
+from jaxglm._calculus import (
+    STIRLING_FROM,
+    flattening,
+    log1p,
+    log_ratio,
+    stirling_error,
+    stirling_series,
+    with_curvature,
+    with_slope,
+)
 from jaxglm._control import cond, while_loop
+from jaxglm._data import Rows
 from jaxglm._lanes import any_lane
 from jaxglm._likelihood import Likelihood
 from jaxglm._linalg import solve
 from jaxglm._objective import Objective
-from jaxglm._precision import tolerances
+from jaxglm._precision import dot, tolerances
 from jaxglm._tree import Record, select
 
 ML_FROM_DF = 100  # "auto" uses maximum likelihood from this many residual degrees of freedom
@@ -28,7 +39,38 @@ def uses_cox_reid(likelihood: Likelihood, df_resid: Array) -> Array | None:
 
 def theta_loss(y: Array, mu: Array, theta: Array) -> Array:
     """The Poisson log-likelihood of each row minus its negative binomial one, for any theta."""
-    return y - mu - (y + theta) * log_ratio(y, mu, theta) + flattening(y, theta)
+    return _misfit(y, mu, theta) + flattening(y, theta)
+
+
+def _misfit(y: Array, mu: Array, theta: Array) -> Array:
+    return y - mu - (y + theta) * log_ratio(y, mu, theta)
+
+
+def _flattening_sum(rows: Rows) -> Callable[[Array], tuple[Array, Array]]:
+    """From log theta to the first two derivatives of the rows' total `flattening`.
+
+    Only small counts are dear, and they take few values, so they are tallied beforehand.
+    """
+    counts = jnp.arange(STIRLING_FROM, dtype=rows.y.dtype)
+    small = rows.y < STIRLING_FROM
+    bins = jnp.where(small & rows.present, rows.y, STIRLING_FROM).astype(jnp.int32)
+    tally = jnp.bincount(bins, rows.weights, length=STIRLING_FROM + 1)
+    fractional = any_lane(rows.weighted(jnp.where(small, rows.y % 1, 0)).sum() > 0)
+    large, y = rows.without(small), jnp.where(small, STIRLING_FROM, rows.y)
+
+    def by_row(theta: Array) -> Array:
+        return rows.weighted(flattening(rows.y, theta)).sum()
+
+    def tallied(theta: Array) -> Array:
+        rest = large.weighted(log1p(y / theta) / 2 - stirling_series(y + theta)).sum()
+        return rest + dot(tally, jnp.append(flattening(counts, theta), stirling_error(theta)))
+
+    return lambda x: cond(fractional, lambda: _in_log(by_row, x), lambda: _in_log(tallied, x))
+
+
+def _in_log(f: Callable[[Array], Array], x: Array) -> tuple[Array, Array]:
+    """The slope and curvature of f(exp(x))."""
+    return with_curvature(lambda x: f(jnp.exp(x)), x)[1:]
 
 
 class _Adjustment(NamedTuple):
@@ -134,14 +176,19 @@ def _best_theta(
         )
         adjustment = select(cox_reid, adjusted, adjustment)
 
-    def loss(log_theta: Array) -> Array:
-        value = jnp.exp(log_theta)
-        total = rows.weighted(theta_loss(rows.y, mu, value)).sum()
+    def loss(value: Array) -> Array:
+        """All but the `flattening`."""
+        total = rows.weighted(_misfit(rows.y, mu, value)).sum()
         if cox_reid is None:
             return total
         # The trend is bent to grow like the rest, which keeps the optimum finite.
         trend = adjustment.trend * (1 / typical + 1 / theta) * jnp.log1p(typical / value)
         return total - (adjustment.leverage * log1p(mu / value)).sum() / 2 + trend
+
+    flattened = _flattening_sum(rows)
+
+    def derivatives(x: Array) -> tuple[Array, Array]:
+        return jax.tree.map(jnp.add, _in_log(loss, x), flattened(x))
 
     # The slope of `loss` in 1 / theta at the Poisson fit, where `loss` is zero.
     excess = rows.weighted((rows.y - mu) ** 2 - rows.y).sum() + (adjustment.leverage * mu).sum()
@@ -153,23 +200,27 @@ def _best_theta(
     largest = jnp.maximum(mu.max(), 1)
     ceiling = largest * jnp.where(poisson_is_optimal, 100, tolerances(mu.dtype).eps ** -0.6)
     start = jnp.where(first, jnp.clip(moments, 1e-3, largest), theta)
-    log_theta, value, found = _minimize(
-        loss, jnp.log(start), jnp.log(ceiling), active & (typical > 0)
+    log_theta, found = _minimize(
+        derivatives, jnp.log(start), jnp.log(ceiling), active & (typical > 0)
     )
     finite = (log_theta < jnp.log(ceiling)) & (typical > 0)
-    finite &= ~(first & poisson_is_optimal) | (value < 0)
-    return jnp.where(finite, jnp.exp(log_theta), jnp.inf), found | ~finite, largest
+    best, rivalled = jnp.exp(log_theta), finite & first & poisson_is_optimal
+
+    def beats_poisson() -> Array:
+        return loss(best) + rows.weighted(flattening(rows.y, best)).sum() < 0
+
+    finite &= ~rivalled | cond(any_lane(rivalled), beats_poisson, lambda: rivalled)
+    return jnp.where(finite, best, jnp.inf), found | ~finite, largest
 
 
 def _minimize(
-    loss: Callable[[Array], Array], start: Array, ceiling: Array, active: Array
-) -> tuple[Array, Array, Array]:
-    """Newton's method in one variable, within a bracket: the point, its loss, and success."""
+    derivatives: Callable[[Array], tuple[Array, Array]], start: Array, ceiling: Array, active: Array
+) -> tuple[Array, Array]:
+    """Newton's method in one variable, within a bracket: the point, and whether it was found."""
     limits = tolerances(start.dtype)
 
     class State(NamedTuple):
         x: Array
-        value: Array
         low: Array
         high: Array
         found: Array
@@ -180,7 +231,7 @@ def _minimize(
         return active & ~state.found & inside & (state.steps < _MAX_STEPS)
 
     def step(state: State) -> State:
-        value, slope, curvature = with_curvature(loss, state.x)
+        slope, curvature = derivatives(state.x)
         low = jnp.where(slope < 0, state.x, state.low)
         high = jnp.where(slope < 0, state.high, state.x)
         # On the way to infinity the loss decays exponentially, and Newton's steps stay near 1.
@@ -191,8 +242,8 @@ def _minimize(
         found = (newton & inside & ((x - state.x) ** 2 <= limits.step)) | (
             high - low <= limits.step
         )
-        return State(x, value, low, high, found, state.steps + 1)
+        return State(x, low, high, found, state.steps + 1)
 
     far = jnp.full_like(start, jnp.inf)
-    end = while_loop(searching, step, State(start, far, -far, far, ~active, jnp.array(0)))
-    return end.x, end.value, end.found
+    end = while_loop(searching, step, State(start, -far, far, ~active, jnp.array(0)))
+    return end.x, end.found
