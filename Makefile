@@ -16,6 +16,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.bench
+	$(BIN)/python -m pip install -q --no-deps adelie  # its pin would downgrade NumPy
 	$(BIN)/python -m benchmarks $(ARGS)
 
 gpu: $(VENV)/.dev $(VENV)/.bench

@@ -9,11 +9,12 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxglm._arrays import label_codes, numeric
 from jaxglm._data import Data
 from jaxglm._engine import settings_for, solve
 from jaxglm._families import Family
 from jaxglm._fit import run
-from jaxglm._inputs import label_codes, numeric, prepare, working_dtype
+from jaxglm._inputs import prepare, working_dtype
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import Link
 from jaxglm._precision import host_scope, libraries, standard_promotion

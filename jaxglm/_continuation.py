@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxglm._arrays import held
 from jaxglm._basis import Basis
 from jaxglm._batching import power_of_two
 from jaxglm._engine import Batch, settings_for, solve
-from jaxglm._inputs import held
 from jaxglm._objective import Form, Objective
 from jaxglm._problem import Estimate, Job, Problem, Settings
 

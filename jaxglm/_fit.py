@@ -86,7 +86,7 @@ def run(job: Job) -> Fit:
     """`fit`, from a prepared job and with no warning."""
     estimate, problem = solve(job), job.problem
     if job.on_host and job.n_fits is None:  # with scalars in place of arrays of no dimension
-        estimate = Estimate(*(x if x is None else x[()] for x in estimate))
+        estimate = Estimate._make(x if x is None else x[()] for x in estimate)
         estimate = estimate._replace(status=Status(int(estimate.status)))  # type: ignore[arg-type]
     concrete = not job.on_host and not is_traced(estimate)
     if concrete and (estimate.status == Status.INVALID_INPUT).any():

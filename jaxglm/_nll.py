@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxglm._arrays import enforce, numeric
 from jaxglm._data import Data
 from jaxglm._elementwise import on_host
 from jaxglm._families import Family
-from jaxglm._inputs import check_trials, enforce, numeric
+from jaxglm._inputs import check_trials
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import Link, Mean
 from jaxglm._precision import standard_promotion

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxglm._arrays import label_codes, matrix, numeric
 from jaxglm._basis import Basis
 from jaxglm._batching import map_blocks
 from jaxglm._continuation import Continuation, Point, penalized, thresholds
@@ -19,7 +20,7 @@ from jaxglm._data import Data
 from jaxglm._devices import automatic
 from jaxglm._engine import basis_of, settings_for, solve
 from jaxglm._families import Family
-from jaxglm._inputs import label_codes, matrix, numeric, prepare
+from jaxglm._inputs import prepare
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import Link
 from jaxglm._path_result import Path, describe_path

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxglm._arrays import matrix, numeric, per_row
 from jaxglm._elementwise import on_host
-from jaxglm._inputs import matrix, numeric, per_row
 from jaxglm._links import Link
 from jaxglm._precision import dot, standard_promotion
 from jaxglm._status import Status

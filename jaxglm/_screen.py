@@ -8,13 +8,14 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxglm._arrays import matrix
 from jaxglm._batching import blocking, map_blocks, progress
 from jaxglm._data import Data
 from jaxglm._devices import mesh_for, replicated
 from jaxglm._engine import Batch, settings_for, solve
 from jaxglm._families import Family
 from jaxglm._fit import run
-from jaxglm._inputs import matrix, prepare
+from jaxglm._inputs import prepare
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import Link
 from jaxglm._penalties import Firth

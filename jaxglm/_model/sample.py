@@ -10,9 +10,10 @@ import pandas as pd
 import scipy.sparse
 
 from jaxglm import _inputs
+from jaxglm._arrays import enforce
 from jaxglm._data import Data
 from jaxglm._fit import run
-from jaxglm._inputs import enforce, prepare
+from jaxglm._inputs import prepare
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import CLogLog, Log
 from jaxglm._model import matrix
