@@ -11,10 +11,11 @@ from jax import Array
 
 from jaxglm._basis import Basis
 from jaxglm._bordered import bordered_basis
-from jaxglm._control import while_loop
+from jaxglm._control import cond, while_loop
 from jaxglm._curvature import FORMS
 from jaxglm._descent import Descended, Descent
 from jaxglm._firth import Leverages
+from jaxglm._lanes import any_lane
 from jaxglm._linalg import alias_floor, conjugate_gradients, eliminate, solve
 from jaxglm._objective import Objective, Summary, unit_of
 from jaxglm._precision import tolerances
@@ -97,6 +98,8 @@ def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
         decrement = (summary.score * step).sum() - objective.rise(coef, step)
         close = (size <= 10 * tol) & (decrement <= max(tol, limits.step) / 100 * summary.deviance)
     converged = finished & close & jnp.isfinite(error + summary.deviance)
+    if not objective.is_smooth and likelihood.can_separate and problem.wants_covariance(len(coef)):
+        converged &= ~_may_be_separated(objective, coef, settings.intercept)
     status = jnp.where(converged, Status.CONVERGED, Status.NOT_CONVERGED)
     return Outcome(
         coef=basis.to_scaled(jnp.where(converged, coef + step, coef)),
@@ -163,6 +166,24 @@ def _lasso_step(
     if summary.information is not None:
         _, root, error = _newton_step(basis, objective.on_support(coef + step), coef, summary)
     return step, root, jnp.where(found, error, jnp.inf)
+
+
+def _may_be_separated(objective: Objective, coef: Array, intercept: bool) -> Array:
+    """Whether some row has all but stopped pulling, while a column is free to go on moving it.
+
+    A lasso step is found by its effect on the slope, and so cannot see such a column.
+    """
+    likelihood, rows, shrinkage = objective.likelihood, objective.rows, objective.shrinkage
+    assert shrinkage is not None
+    free = (~shrinkage.penalized & ~objective.pinned)[int(intercept) :].any()
+
+    def faded() -> Array:
+        eta = objective.predictor(coef)
+        pull = jnp.where(rows.present, jnp.abs(likelihood.expansion(rows.y, eta)[1]), 0)
+        faint = pull <= tolerances(eta.dtype).step * pull.max()
+        return (rows.present & faint & (likelihood.limit(rows.y, eta)[1] != 0)).any()
+
+    return free & cond(any_lane(free), faded, lambda: free)
 
 
 def _alternate(

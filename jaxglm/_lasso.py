@@ -1,8 +1,9 @@
 """The Newton step under an L1 penalty: the minimum of a quadratic plus a kink at each zero.
 
-Accelerated proximal gradient steps find which coefficients are zero, and a linear solve finds the
-others, in turns. By conjugate gradients, both ask only for products with the curvature, and so
-vectorize where coordinate descent would not.
+Each round frees every zero that is pulled hard enough, solves for the free coefficients, and solves
+again without those that have crossed zero. Levenberg's damping makes that go downhill even when the
+free columns are dependent. By conjugate gradients it needs only products with the curvature, and so
+vectorizes where coordinate descent would not.
 """
 
 from collections.abc import Callable
@@ -11,15 +12,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxglm._control import cond, while_loop
-from jaxglm._lanes import any_lane
+from jaxglm._control import while_loop
 from jaxglm._linalg import eliminate, iterate, solve
 from jaxglm._precision import tolerances
 from jaxglm._tree import select
 
-_PROXIMAL_STEPS = 12
-_BOLD_ROUNDS = 8
-_MAX_ROUNDS = 60
+_MAX_ROUNDS = 200
+_MAX_SOLVES = 10  # in a round
+_MAX_PRODUCTS = 500  # in a solve
 
 
 class Quadratic(NamedTuple):
@@ -52,111 +52,59 @@ class _Point(NamedTuple):
 
 def lasso_step(model: Quadratic, accuracy: float) -> tuple[Array, Array]:
     """The step, and whether it has cut the unbalanced slope to this fraction, or to rounding."""
-    zero = _Point(0 * model.score, 0 * model.score)
+    zero, eps = _Point(0 * model.score, 0 * model.score), tolerances(model.score.dtype).eps
     terms = jnp.where(model.coef == 0, 0, model.l1 + jnp.abs(model.coef) * model.diagonal)
-    rounding = ((4 * tolerances(terms.dtype).eps * terms) ** 2 * model.compliance).sum()
-    goal = accuracy**2 * model.imbalance(zero) + rounding
-
-    direct, q = model.matrix is not None, len(terms)
-    Carry = tuple[Array, _Point, Array, Array]
+    goal = accuracy**2 * model.imbalance(zero) + ((4 * eps * terms) ** 2 * model.compliance).sum()
+    Carry = tuple[Array, _Point, Array]
 
     def unfinished(carry: Carry) -> Array:
-        most = _MAX_ROUNDS + 8 * q * direct
-        return any_lane(model.imbalance(carry[1]) > goal) & (carry[0] < most)
+        return (model.imbalance(carry[1]) > goal) & (carry[0] < _MAX_ROUNDS)
 
     def round_(carry: Carry) -> Carry:
-        rounds, start, stiffness, blocked = carry
-        point, stiffness = _proximal(
-            model, start, stiffness, goal, direct & (rounds >= _BOLD_ROUNDS)
-        )
-        if direct:
-            # Changing many zeros at once can go on for ever. One at a time, it comes to an end.
-            point = select(
-                rounds < _BOLD_ROUNDS, point, select(blocked, start, _admit(model, start))
-            )
-        # Long solves are wasted while the zeros are still changing.
-        steps = jnp.minimum(12 * 1.4**rounds, min(3 * q + 20, 1000))
-        needed = model.imbalance(point) > goal
-        new = cond(any_lane(needed), lambda: _on_support(model, point, goal, steps), lambda: point)
-        blocked = ((model.coef + new.step == 0) & (new.step != point.step)).any()
-        return rounds + 1, select(needed, new, point), stiffness, blocked
+        rounds, point, damping = carry
+        new, solves, lower = _damped(model, point, damping, goal, unfinished(carry))
+        damping *= jnp.where(lower, jnp.where(solves <= 3, 0.1, 0.3), 10)
+        return rounds + 1, select(lower, new, point), jnp.maximum(damping, 1000 * eps)
 
-    first = jnp.array(0), zero, jnp.ones_like(goal), goal < 0
-    point = while_loop(unfinished, round_, first)[1]
+    damping = jnp.full_like(goal, 0.1 if model.matrix is None else 1e-3)
+    point = while_loop(unfinished, round_, (jnp.array(0), zero, damping))[1]
     return point.step, model.imbalance(point) <= goal
 
 
-def _admit(model: Quadratic, point: _Point) -> _Point:
-    """One step of coordinate descent, for the zero that is pulled hardest."""
-    pull = jnp.where(model.coef + point.step == 0, model.pull(point), 0)
-    hardest = jnp.arange(len(pull)) == jnp.argmax(pull**2 * model.compliance)
-    move = jnp.where(hardest, pull * model.compliance, 0)
-    return _Point(point.step + move, point.image + model.product(move))
-
-
-def _proximal(
-    model: Quadratic, start: _Point, stiffness: Array, goal: Array, skip: Array
-) -> tuple[_Point, Array]:
-    """FISTA with restarts. `stiffness` is the most curvature met, relative to the diagonal."""
+def _damped(
+    model: Quadratic, start: _Point, damping: Array, goal: Array, active: Array
+) -> tuple[_Point, Array, Array]:
+    """One round: where it ends, how many solves that took, and whether the model is lower there."""
+    coef, pull = model.coef + start.step, model.pull(start)
+    signs = jnp.where(coef == 0, jnp.sign(pull), jnp.sign(coef))
+    enough = jnp.maximum(goal / 4, model.imbalance(start) / 100)
+    ridge = damping * model.diagonal
 
     class State(NamedTuple):
-        point: _Point
-        ahead: _Point  # where momentum has carried it
-        age: Array
-        stiffness: Array
+        move: Array
+        image: Array  # H move
+        free: Array
+        solves: Array
+        going: Array
 
-    def advance(carry: tuple[Array, State]) -> tuple[Array, State]:
-        count, (point, ahead, age, stiffness) = carry
-        rate = model.compliance / stiffness
-        target = ahead.step + rate * (model.score - ahead.image)
-        step = jnp.clip(-model.coef, target - rate * model.l1, target + rate * model.l1)
-        new, move = _Point(step, model.product(step)), step - ahead.step
-        met = (move * (new.image - ahead.image)).sum() / (move**2 * model.diagonal).sum()
-        age = jnp.where((move * (step - point.step) * model.diagonal).sum() < 0, 0, age + 1)
-        onward = _Point(*(x + age / (age + 3) * (x - y) for x, y in zip(new, point, strict=True)))
-        state = select(
-            met > 1.3 * stiffness,
-            State(point, point, 0 * age, jnp.minimum(1.1 * met, len(step))),
-            State(new, onward, age, stiffness),
-        )
-        return count + 1, select(model.imbalance(point) > goal, state, carry[1])
+    def advance(state: State) -> State:
+        stretch = jnp.where(state.free & state.going, jnp.sqrt(model.compliance), 0)
+        force = pull - state.image - ridge * state.move
+        if model.matrix is None:
 
-    def unfinished(carry: tuple[Array, State]) -> Array:
-        return any_lane(model.imbalance(carry[1].point) > goal) & (
-            carry[0] < _PROXIMAL_STEPS * ~skip
-        )
+            def product(u: Array) -> Array:
+                return stretch * model.product(stretch * u) + damping * u
 
-    first = State(start, start, 0 * stiffness, stiffness)
-    last = while_loop(unfinished, advance, (jnp.array(0), first))[1]
-    return last.point, last.stiffness
+            change = stretch * iterate(product, stretch * force, enough, _MAX_PRODUCTS)
+        else:
+            change = solve(eliminate(model.matrix + jnp.diag(ridge), stretch == 0).root, force)
+        crossed = ((coef + (state.move + change)) * signs < 0) & (model.l1 > 0)
+        move = jnp.where(crossed, -coef, state.move + change)
+        going = crossed.any() & (state.solves + 1 < _MAX_SOLVES)
+        return State(move, model.product(move), state.free & ~crossed, state.solves + 1, going)
 
-
-def _on_support(model: Quadratic, point: _Point, goal: Array, steps: Array) -> _Point:
-    """Move the coefficients that are not zero towards their optimum, stopping any that reach it."""
-    coef = model.coef + point.step
-    stretch = jnp.where((coef != 0) | (model.l1 == 0), jnp.sqrt(model.compliance), 0)
-    pull = model.pull(point)
-    # Columns on the support may be dependent. The step then runs on until one of them is zero.
-    damping = 1000 * tolerances(coef.dtype).eps
-
-    def product(u: Array) -> Array:
-        return stretch * model.product(stretch * u) + damping * u
-
-    if model.matrix is None:
-        direction = stretch * iterate(product, stretch * pull, goal / 4, steps)
-    else:
-        damped = model.matrix + jnp.diag(damping * model.diagonal)
-        direction = solve(eliminate(damped, stretch == 0).root, pull)
-    reach = jnp.where((coef * direction < 0) & (model.l1 > 0), -coef / direction, jnp.inf)
-
-    def attempt(carry: tuple[Array, Array, _Point]) -> tuple[Array, Array, _Point]:
-        length = jnp.maximum(carry[1], jnp.minimum(reach.min(), 1))
-        step = jnp.where(reach <= length, -model.coef, point.step + length * direction)
-        move = step - point.step
-        change = model.product(move)
-        lower = (move * (change / 2 - pull)).sum() < 0
-        shorter = jnp.minimum(length / 4, 64 * reach.min())
-        new = select(lower, _Point(step, point.image + change), point)
-        return ~lower & (length > reach.min()), shorter, new
-
-    return while_loop(lambda carry: carry[0], attempt, (goal >= 0, jnp.ones_like(goal), point))[2]
+    first = State(0 * coef, 0 * coef, (signs != 0) | (model.l1 == 0), jnp.array(0), active)
+    end = while_loop(lambda state: state.going, advance, first)
+    step = jnp.where(coef + end.move == 0, -model.coef, start.step + end.move)
+    lower = (end.move * (pull - end.image / 2)).sum() > 0
+    return _Point(step, start.image + end.image), end.solves, lower

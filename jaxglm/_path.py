@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from jaxglm._arrays import label_codes, matrix, numeric
 from jaxglm._basis import Basis
 from jaxglm._batching import map_blocks
+from jaxglm._calculus import flattening
 from jaxglm._continuation import Continuation, Point, penalized, thresholds
 from jaxglm._data import Data
 from jaxglm._devices import automatic
@@ -73,6 +74,8 @@ def path(
     """
     if not isinstance(solver, Fisher | None):
         raise TypeError(f"A path needs the default solver, or jaxglm.Fisher(...), not {solver!r}.")
+    if isinstance(factor, dict):
+        raise TypeError("`factor` must have one number per column. Only `glm` takes names.")
     if np.ndim(l1_ratio):
         raise ValueError(f"`l1_ratio` must be a number, not of shape {np.shape(l1_ratio)}.")
     alphas = _checked_alphas(alphas, n_alphas)
@@ -123,7 +126,10 @@ def _folds(folds: Any, key: Any, job: Job) -> Any:
         codes = label_codes("folds", folds, n, present)
         count = int(codes.max()) + 1
     else:
-        count = operator.index(folds)
+        if not isinstance(count := np.asarray(folds).item(), int):
+            raise TypeError(
+                f"`folds` must be a whole number or a label for each row, not {folds!r}."
+            )
         draws = jax.random.bits(jax.random.wrap_key_data(key_words(key), impl="threefry2x32"), (n,))
         codes = jnp.argsort(jnp.lexsort((draws, ~present))) % max(count, 1)
     rows = n if is_traced(present) else int(present.sum())
@@ -137,6 +143,10 @@ def _without(problem: Problem, rows: Any) -> Problem:
     weights = problem.data.weights
     weights = np.float32(1) * ~rows * (1 if weights is None else weights)
     return problem._replace(data=problem.data._replace(weights=weights))
+
+
+def _is_start(null: Point) -> Any:
+    return ((null.status <= np.int32(Status.SEPARATED)) & (null.deviance < np.inf))[0]
 
 
 def _sequence(job: Job, largest: Any, count: int) -> Any:
@@ -153,6 +163,13 @@ def _on_host(job: Job, X: Any, alphas: Any, count: int, held_out: np.ndarray) ->
     assert net is not None
     null = continuation.null()
     largest = np.nan_to_num(thresholds(basis, job.problem, null, job.intercept)).max()
+    if not _is_start(null):
+        largest = np.inf
+        if alphas is None:
+            raise ValueError(
+                "The model without the penalized columns has no valid fit, so there is no alpha at "
+                "which to start. Add an intercept, use another link, or give `alphas`."
+            )
     alphas = _sequence(job, largest, count) if alphas is None else alphas.astype(job.X.dtype)
     order = np.argsort(-alphas, stable=True)
 
@@ -181,6 +198,7 @@ def _all_at_once(job: Job, alphas: Any, held_out: Array, count: int) -> Path:
     if alphas is None:
         null = jax.tree.map(lambda x: x[None], Point.of(solve(job.changed(omit=penalized(job)))))
         largest = jnp.nan_to_num(thresholds(basis, job.problem, null, job.intercept)).max()
+        largest = jnp.where(_is_start(null), largest, jnp.nan)
         alphas = _sequence(job, largest * (1 + 100 * Fisher().tolerance(largest)), count)
 
     def fold(rows: Array) -> tuple[Point, Any]:
@@ -199,7 +217,9 @@ def _tested(basis: Basis, problem: Problem, points: Point) -> tuple[Array, Array
 
     def deviance(point: Point) -> Array:
         objective, coef = point.objective(basis, problem)
-        total = objective.summary(coef, None).deviance
+        total, rows = objective.summary(coef, None).deviance, objective.rows
+        if point.theta is not None:  # deviances at different thetas do not compare
+            total += 2 * rows.weighted(flattening(rows.y, point.theta)).sum()
         return jnp.where(
             point.status <= Status.SEPARATED,
             jnp.nan_to_num(total, nan=jnp.inf, posinf=jnp.inf),

@@ -21,11 +21,12 @@ class Path(Record):
     Attributes:
         alphas: `(m,)` the penalties.
         coef: `(m, q)` the fit at each, with the intercept first.
-        deviance: `(m,)` on the data that were fitted.
+        deviance: `(m,)` on the data that were fitted, each at its own theta.
         theta: `(m,)` of a negative binomial that estimates it; else None.
         status: `(m,)` each fit's `Status`.
         cv_deviance: `(m,)` the deviance of the held-out rows, per unit of their weight. It is NaN
-            where the fit to some fold has failed, and None without `folds`.
+            where the fit to some fold has failed, and None without `folds`. If theta is estimated,
+            it includes the terms of the log-likelihood that let different thetas be compared.
         cv_se: `(m,)` its standard error, from the differences between folds.
 
     >>> result = jaxglm.path([[-1.0], [0.0], [1.0]], [1.0, 2.0, 6.0], "gaussian", alphas=[2, 1])

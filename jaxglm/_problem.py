@@ -183,7 +183,7 @@ def spread_of(
     variances = ones if root is None else dot(root**2, ones)
     used = jnp.where(pinned, 0, ones)
     if shrinkage is not None and root is not None:  # the trace of the hat matrix
-        used = jnp.where(variances > 0, 1 - shrinkage.l2 * variances, 0)
+        used = jnp.where((variances > 0) | ~shrinkage.penalized, used - shrinkage.l2 * variances, 0)
     df_resid = nobs - used.sum()
     if shrinkage is not None and root is None:
         df_resid = jnp.where((shrinkage.l2 * used).any(), jnp.nan, df_resid)

@@ -30,6 +30,7 @@ from jaxglm._tree import Record, is_sparse, is_traced
 from jaxglm._trouble import describe, describe_candidates
 from jaxglm._wald import log_pvalue
 
+_FLOAT32_ROWS = 20_000
 _SLAB = 2**21  # coefficients held at once, before all but the candidates' own are dropped
 
 
@@ -103,7 +104,12 @@ def screen(
     """
     test = _checked_test(test, penalty, solver)
     candidates, X = matrix("candidates", candidates), matrix("X", X)
-    if candidates.ndim != 2 or candidates.shape[:1] != X.shape[:1] or not candidates.shape[1]:
+    if X.ndim != 2 or X.shape[1] + intercept == 0:
+        raise ValueError(
+            f"`X` must have shape (n, p), not {X.shape}. For no covariates, pass np.empty((n, 0)) "
+            "and keep the intercept."
+        )
+    if candidates.ndim != 2 or candidates.shape[0] != X.shape[0] or not candidates.shape[1]:
         raise ValueError(
             f"`candidates` must have shape (n, m), with a row for each row of X {X.shape} and at "
             f"least one column, not {candidates.shape}."
@@ -121,6 +127,11 @@ def screen(
     )
     if job.n_fits is not None:
         raise ValueError("A screen is for one response: `y` and the weights must have shape (n,).")
+    if test == "lrt" and job.X.dtype == np.float32 and job.shape[0] > _FLOAT32_ROWS:
+        raise ValueError(
+            f"Over more than {_FLOAT32_ROWS:,} rows, float32 cannot resolve the difference between "
+            'two deviances. Use float64, or test="wald" or "score".'
+        )
     null = run(job.changed(candidate=None))
     with host_scope() if job.on_host else contextlib.nullcontext(), standard_promotion():
         result = _scores(job, null) if test == "score" else _fits(job, null, test)

@@ -47,12 +47,12 @@ def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Set
         matrix = bordered_matrix(matrix, problem.candidate)
     design, likelihood = matrix.design, problem.likelihood
     rows, nobs = problem.data.rows(), problem.data.nobs()
+    shrinkage = problem.shrinkage(design, rows, matrix.scale, settings.intercept)
+    penalized = jnp.zeros_like(first.aliased) if shrinkage is None else shrinkage.penalized
     centre = jnp.zeros_like(matrix.scale)
     if settings.intercept and settings.form != "root":  # an L1 step cannot refine its factor
         sums = design.rmatvec(rows.weights)
-        design, centre = design.centred((sums / sums[0]).at[0].set(0))
-    shrinkage = problem.shrinkage(design, rows, matrix.scale, settings.intercept)
-    penalized = jnp.zeros_like(first.aliased) if shrinkage is None else shrinkage.penalized
+        design, centre = design.centred(jnp.where(penalized, sums / sums[0], 0))
     omit = jnp.zeros_like(first.aliased) if problem.omit is None else problem.omit
     present = rows.present.astype(nobs.dtype)
     # A penalized column is determined whatever the data are.

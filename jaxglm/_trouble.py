@@ -76,7 +76,7 @@ def describe_candidates(status: Any, aliased: Any, null: Fit) -> list[str]:
 def _paragraphs(
     status: np.ndarray, aliased: Any, details: dict[str, str], fit: Fit, unit: str, labels: Any
 ) -> list[str]:
-    remedy = "Raise the solver's max_iter, or try another start or link."
+    remedy = "Try another link or start, or if n_iter has reached max_iter, raise that."
     if fit.coef.dtype == np.float32:
         remedy = f"float32 may be too coarse for these data: centre X, or use float64. {remedy}"
     kinds = [(status == code, advice) for code, advice in _ADVICE.items()]

@@ -250,3 +250,9 @@ def test_functions_of_diverged_replicates_take_their_limits():
 def test_error_names_the_cause(arguments, message):
     with pytest.raises(ValueError, match=message):
         bootstrap(X, y, **{"family": "poisson", "key": 0} | arguments)
+
+
+def test_a_model_with_cluster_errors_resamples_its_clusters(crabs):
+    model, groups = jaxglm.glm("has_satellite ~ width", crabs, "binomial"), np.arange(173) // 4
+    inherited = model.robust(cluster=groups).bootstrap(key=0)
+    assert_array_equal(inherited.coef, model.bootstrap(key=0, cluster=groups).coef)

@@ -78,9 +78,7 @@ def test_bootstrap():
 @pytest.mark.parametrize("solver", [None, Descent()])
 def test_ridge_matches_r(solver):
     case = REFERENCE["birthwt_logit_ridge"]
-    fit = jaxglm.fit(
-        **reference_arguments(case), penalty=ElasticNet(**case["penalty"]), solver=solver
-    )
+    fit = jaxglm.fit(**reference_arguments(case), solver=solver)
     assert_allclose(fit.coef, case["expect"]["coef"], rtol=1e-6)
     assert np.isnan(fit.pvalue).all()
 

@@ -52,17 +52,17 @@ def test_factors_and_standardization():
 
 
 @pytest.mark.parametrize(
-    ("family", "link", "slope"),
+    ("family", "link", "alpha", "slope"),
     [
-        ("gamma", "inverse", lambda y, eta, _: 1 / eta - y),
-        ("gaussian", "log", lambda y, eta, _: (y - np.exp(eta)) * np.exp(eta)),
-        ("negative_binomial", "log", lambda y, eta, t: (y - np.exp(eta)) / (1 + np.exp(eta) / t)),
+        ("gamma", "inverse", 0.2, lambda y, eta, _: 1 / eta - y),
+        ("gaussian", "log", 0.5, lambda y, eta, _: (y - np.exp(eta)) * np.exp(eta)),
+        ("negative_binomial", "log", 0.2, lambda y, e, t: (y - np.exp(e)) / (1 + np.exp(e) / t)),
     ],
 )
-def test_other_families(family, link, slope):
+def test_other_families(family, link, alpha, slope):
     X, y = problem(family, p=7)
-    fit = jaxglm.fit(X, y, family, link=link, penalty=ElasticNet(0.5, 1))
-    assert kkt_residual(X, y, fit.coef, 0.5, 1, slope=lambda eta: slope(y, eta, fit.theta)) < 1e-6
+    fit = jaxglm.fit(X, y, family, link=link, penalty=ElasticNet(alpha, 1))
+    assert kkt_residual(X, y, fit.coef, alpha, 1, slope=lambda e: slope(y, e, fit.theta)) < 1e-6
     assert 0 < np.count_nonzero(fit.coef[1:]) < 7
 
 
@@ -103,3 +103,18 @@ def test_refusals():
         jaxglm.fit(X, y, "poisson", penalty=ElasticNet(1, 0.5), solver=jaxglm.Descent())
     with pytest.raises(ValueError, match='method="ml" only'):
         jaxglm.fit(X, y, jaxglm.NegativeBinomial(method="cox_reid"), penalty=ElasticNet(1, 1))
+
+
+def test_wide_and_strongly_correlated():
+    X, y = problem("binomial", n=40, p=120)
+    X += 5 * X[:, :1]
+    fit = jaxglm.fit(X, y, "binomial", penalty=ElasticNet(1e-3, 1))
+    assert kkt_residual(X, y, fit.coef, 1e-3, 1) < 1e-6
+    assert fit.n_iter < 25
+
+
+def test_a_free_column_that_separates_some_rows():
+    X, y = [[0, -1], [0, 1], [0, 2], [0, 0], [1, 1], [1, -2]], [0, 1, 0, 1, 1, 1]
+    fit = quiet_fit(X, y, "binomial", penalty=ElasticNet(0.1, 1, factor=[0, 1]))
+    assert (fit.status, fit.df_resid) == (Status.SEPARATED, 4)
+    assert_array_equal(fit.diverged, [False, True, False])

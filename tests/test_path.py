@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import sparse, special
+from scipy import sparse, special, stats
 
 import jaxglm
 
@@ -87,3 +87,23 @@ def test_a_constant_response_is_reported():
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         jaxglm.path(X, y, "binomial", **options)
+
+
+def test_an_estimated_theta_cannot_hide_a_bad_fit_from_cross_validation():
+    X, y = problem("negative_binomial", n=90, p=7)
+    folds = np.arange(90) % 2
+    result = jaxglm.path(X, y, "negative_binomial", alphas=[9, 0.05], folds=folds)
+    loglik = 0
+    for out in (folds == 0, folds == 1):
+        fits = jaxglm.path(X, y, "negative_binomial", alphas=[9, 0.05], weights=~out)
+        mu, theta = np.exp(fits.coef[:, 0] + X[out] @ fits.coef[:, 1:].T), fits.theta
+        loglik += stats.nbinom.logpmf(y[out, None], theta, theta / (theta + mu)).sum(axis=0)
+    assert_allclose(np.diff(result.cv_deviance), -2 * np.diff(loglik) / 90, rtol=1e-6)
+
+
+def test_no_valid_fit_without_the_penalized_columns():
+    arguments = [[1.0], [2], [3], [4]], np.array([2, 3, 7, 8]), "gamma"
+    with pytest.raises(ValueError, match="give `alphas`"):
+        jaxglm.path(*arguments, intercept=False)
+    coef = jaxglm.path(*arguments, intercept=False, alphas=[0.1]).coef
+    assert_allclose(coef, [[1 / (np.dot([1, 2, 3, 4], arguments[1]) / 4 + 0.1)]], rtol=1e-7)

@@ -104,5 +104,9 @@ def test_bad_arguments():
         jaxglm.screen(X, y, X.T, "binomial")
     with pytest.raises(ValueError, match="`test` must be"):
         jaxglm.screen(X, y, X, "binomial", test="t")
+    with pytest.raises(ValueError, match="float32 cannot resolve"):
+        jaxglm.screen(
+            *(tall := problem("binomial", 30_000)), tall[0], "binomial", test="lrt", dtype="f4"
+        )
     with pytest.raises(ValueError, match="only penalty"):
         jaxglm.screen(X, y, X, "binomial", test="lrt", penalty=jaxglm.Firth())

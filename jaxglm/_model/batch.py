@@ -206,7 +206,7 @@ class ModelBatch(Results[pd.Series, pd.DataFrame]):
         require_wald(self._state, "robust()")
         method, q = wald.Sandwich.of(self._sample, kind, cluster), self._sample.shape[1]
         root = self._state.over_blocks(method.root, 1 if cluster is None else q)
-        result = ModelBatch(self._state, wald.Covariance(root, method.label))
+        result = ModelBatch(self._state, wald.Covariance(root, method.label, method.codes))
         if (lost := (np.isnan(result._errors) & ~np.isnan(self.fit.se)).any(axis=1)).any():
             names = listing(list(self.names[lost]))
             warnings.warn(

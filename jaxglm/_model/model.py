@@ -219,7 +219,9 @@ class Model(Diagnostics):
         """
         require_wald(self._state, "robust()")
         method = wald.Sandwich.of(self._state.sample, kind, cluster)
-        return Model(self._state, wald.Covariance(method.root(self._state), method.label))
+        return Model(
+            self._state, wald.Covariance(method.root(self._state), method.label, method.codes)
+        )
 
     def test(self, hypothesis: Any) -> pd.Series:
         """A Wald test of linear equations in the coefficients, such as "a = b" or "a = 0, b = 0".
@@ -272,18 +274,21 @@ class Model(Diagnostics):
     ) -> ModelBootstrap:
         """Refit to resamples of the rows, as `jaxglm.bootstrap` does, and label the results.
 
-        `cluster` and `strata` are column names or `(n,)` labels.
+        `cluster` and `strata` are column names or `(n,)` labels. A model with cluster errors
+        resamples its own clusters by default.
 
         >>> crab_model.bootstrap(key=0).table(exponentiate=True).loc["width", "lower"].round(1)
         np.float64(1.4)
         """
         state = self._state
-        groups = (
+        cluster, strata = (
             None if given is None else wald.cluster_codes(state.sample, name, given)
             for name, given in (("cluster", cluster), ("strata", strata))
         )
+        if cluster is None and self._robust is not None:
+            cluster = self._robust.clusters
         job = job_of(state.sample, state.likelihood, batch=True, **state.options)
-        result = resample(job, state.fit, key, n_resamples, kind, *groups)
+        result = resample(job, state.fit, key, n_resamples, kind, cluster, strata)
         if trouble := describe_resamples(result, state.sample.names):
             warnings.warn("\n".join(trouble), FitWarning, stacklevel=2)
         return ModelBootstrap(state, result)

@@ -24,6 +24,7 @@ class Covariance(NamedTuple):
 
     root: np.ndarray
     label: str | None = None  # None for the model's own
+    clusters: np.ndarray | None = None  # (n,) codes, which a bootstrap then follows
 
 
 def model_based(fit: Fit) -> Covariance:
