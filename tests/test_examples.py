@@ -58,6 +58,7 @@ def test_tune_ridge(run):
 
 def test_flax_last_layer(run):
     pytest.importorskip("flax")
+    pytest.importorskip("flax.nnx", exc_type=ImportError, reason="Flax lags the newest JAX")
     first, last, floor = decimals(run("flax_last_layer"))
     assert last - floor < (first - floor) / 4
 

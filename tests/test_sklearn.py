@@ -29,6 +29,7 @@ def test_scikit_learn_s_own_checks(estimator):
     check_estimator(estimator, on_skip=None)
 
 
+@pytest.mark.filterwarnings("ignore:'C' was deprecated")  # from scikit-learn 1.10
 def test_classifier_equals_logistic_regression():
     (X, y), weights = problem("binomial"), np.linspace(0, 3, 60)
     labels = np.where(y, "yes", "no")
