@@ -34,10 +34,13 @@ def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
-def blocking(n: int, q: int, count: int) -> Blocking:
-    """Sizes for `count` fits of n rows and q coefficients; powers of two, to be compiled seldom."""
+def blocking(n: int, q: int, count: int, heavy: bool = False) -> Blocking:
+    """Sizes for `count` fits of n rows and q coefficients; powers of two, to be compiled seldom.
+
+    `heavy` fits hold twice as many arrays at once.
+    """
     piece, block = _capacity()
-    lanes = power_of_two(max(_LANES, piece // 2 // max(n, q * q)))
+    lanes = power_of_two(max(_LANES // (1 + heavy), piece // 2 // max(n, q * q)))
     lanes = min(lanes, power_of_two(block // max(n, q * q)), max(power_of_two(count), 4))
     return Blocking(lanes, max(256, piece // max(lanes, q)))
 

@@ -69,6 +69,11 @@ class Design(Record):
         rows = Rows.weighing(weights)
         return self.for_gram().total(lambda part, rows: part.gram(rows.weights), rows)
 
+    def gram_times(self, weights: Array, coef: Array) -> Array:
+        """X'WX coef, in one pass."""
+        rows = Rows.weighing(weights)
+        return self.total(lambda part, rows: part.rmatvec(rows.weights * part.matvec(coef)), rows)
+
     def for_gram(self) -> Self:
         """With chunks long enough to repay the q by q matrix that each yields."""
         return self._replace(chunk=self.chunk and max(self.chunk, 4 * self.width))

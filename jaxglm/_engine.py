@@ -54,7 +54,7 @@ def settings_for(job: Job) -> Settings:
         basis = "centred"  # a penalty is on the columns as they are
     elif job.n_fits is None and job.intercept and wide and not descent:
         basis = "centred"  # enough for most single fits, and the second pass takes the others
-    lanes, chunk = blocking(n, q, count)
+    lanes, chunk = blocking(n, q, count, problem.takes_turns)
     warm_up = job.n_fits is not None and wide and n * count >= _WARM_UP and not descent
     large = job.n_fits is None and n * q * q >= _LARGE and wide and not descent
     form: Form = "root"

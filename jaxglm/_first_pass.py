@@ -139,7 +139,9 @@ def _newton_step(
             objective.likelihood.information(objective.predictor(coef))
         )
         ridge = 0 if shrinkage is None else shrinkage.l2
-        step = conjugate_gradients(objective.design, weights, ridge, None, ~pinned, summary.score)
+        step = conjugate_gradients(
+            objective.design, weights, ridge, None, ~pinned, summary.score, 1e-4
+        )
         return step, None, jnp.zeros((), coef.dtype)
     factor = eliminate(summary.information, pinned)
     # Columns may be independent in X, and yet not on the rows that carry this fit's weight.

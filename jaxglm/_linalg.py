@@ -206,7 +206,13 @@ def null_space(factor: Factor, design: Design, weights: Array, ignored: Array) -
 
 
 def conjugate_gradients(
-    design: Design, weights: Array, ridge: Any, root: Array | None, free: Array, vector: Array
+    design: Design,
+    weights: Array,
+    ridge: Any,
+    root: Array | None,
+    free: Array,
+    vector: Array,
+    accuracy: float = 0.0,
 ) -> Array:
     """(X'WX + diag(ridge))^-1 vector, on the `free` columns and with no q by q matrix of its own.
 
@@ -222,19 +228,21 @@ def conjugate_gradients(
 
     def product(u: Array) -> Array:
         coef = out_of(u)
-        return into(design.rmatvec(weights * design.matvec(coef)) + ridge * coef)
+        return into(design.gram_times(weights, coef) + ridge * coef)
 
-    return out_of(solve_positive(product, into(vector)))
+    return out_of(solve_positive(product, into(vector), accuracy))
 
 
-def solve_positive(product: Callable[[Array], Array], vector: Array) -> Array:
-    """A positive definite system, solved to rounding and differentiably."""
+def solve_positive(
+    product: Callable[[Array], Array], vector: Array, accuracy: float = 0.0
+) -> Array:
+    """A positive definite system, solved differentiably to this accuracy or to rounding."""
 
     # JAX's own `cg` cannot be transposed inside a derivative rule.
     def solver(product: Callable[[Array], Array], vector: Array) -> Array:
         size = jnp.abs(vector).max()
         vector = vector / jnp.where(size > 0, size, 1)
-        goal = tolerances(vector.dtype).eps ** 1.44 * dot(vector, vector)
+        goal = max(accuracy**2, tolerances(vector.dtype).eps ** 1.44) * dot(vector, vector)
         return iterate(product, vector, goal, 3 * len(vector) + 20) * size
 
     return lax.custom_linear_solve(product, vector, solver, symmetric=True)

@@ -69,6 +69,10 @@ class Problem(NamedTuple):
     def is_firth(self) -> bool:
         return isinstance(self.penalty, Firth)
 
+    @property
+    def takes_turns(self) -> bool:
+        return self.likelihood.estimates_theta or self.is_firth
+
     def wants_covariance(self, q: int) -> bool:
         return self.solver.wants_covariance(q) and (self.net is None or q <= _WIDEST_PENALIZED)
 

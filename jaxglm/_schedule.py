@@ -44,7 +44,7 @@ def by_scoring(
     settings: Settings,
     rough: bool,
 ) -> tuple[Iterate, Minimizer[Iterate]]:
-    state, turns = Iterate.at(start), problem.likelihood.estimates_theta or problem.is_firth
+    state, turns = Iterate.at(start), problem.takes_turns
     if objective.form == "operator":
         state = state._replace(curvature=state.curvature[:0, :0])
     sweeps = _MAX_SWEEPS if objective.is_smooth else 4 * _MAX_SWEEPS

@@ -239,9 +239,8 @@ def _minimize(
         x = state.x + jnp.where(newton, -slope / curvature, -jnp.sign(slope) * _LONGEST_STEP)
         inside = (low <= x) & (x <= high) & (newton | (high - low > 2 * _LONGEST_STEP))
         x = jnp.where(inside, x, (low + high) / 2)
-        found = (newton & inside & ((x - state.x) ** 2 <= limits.step)) | (
-            high - low <= limits.step
-        )
+        # Turns go on until this step is tiny, and its error is about its square.
+        found = (newton & inside & (jnp.abs(x - state.x) <= 0.03)) | (high - low <= limits.step)
         return State(x, low, high, found, state.steps + 1)
 
     far = jnp.full_like(start, jnp.inf)
