@@ -151,10 +151,11 @@ class Search(Record):
         halve = (new < low) | (new > high) | (slow & jnp.isfinite(high - low))
         new = jnp.where(halve, (low + high) / 2, new)
         tol = 10 * tolerances(best.dtype).step
-        settled = (found & (jnp.abs(shortfall) <= tol)) | (high - low <= tol / 10)
+        arrived = found & (jnp.abs(shortfall) <= tol)
+        settled = arrived | (high - low <= tol / 10)
         poisson = jnp.isinf(best) & ~halve
         theta = jnp.where(poisson, jnp.inf, 1 / jnp.maximum(jnp.exp(new) - origin, 0))
-        theta = jnp.where(settled, self.theta, theta)
+        theta = jnp.where(arrived, best, jnp.where(settled, self.theta, theta))
         moved = Search(theta, settled, origin, position, shortfall, low, high, self.cox_reid)
         return select(active, moved, self)
 
