@@ -1,5 +1,7 @@
 """Settings for the tests and for the examples in docstrings."""
 
+import gc
+import itertools
 import os
 import sys
 from importlib.metadata import version
@@ -17,6 +19,7 @@ if not os.environ.get("OPTIMIZE"):
 
 
 os.environ["MPLBACKEND"] = "Agg"
+_TESTS_RUN, _MAPS = itertools.count(), Path("/proc/self/maps")
 
 
 @pytest.fixture(scope="session")
@@ -43,3 +46,11 @@ def _close_figures():
     yield
     if pyplot := sys.modules.get("matplotlib.pyplot"):
         pyplot.close("all")
+
+
+@pytest.fixture(autouse=True)
+def _unload_programs():
+    """Linux allows a process 65,530 memory mappings, and each compiled program takes hundreds."""
+    if next(_TESTS_RUN) % 10 == 0 and _MAPS.exists() and _MAPS.read_bytes().count(b"\n") > 40_000:
+        sys.modules["jax"].clear_caches()
+        gc.collect()

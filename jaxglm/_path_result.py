@@ -103,7 +103,8 @@ class Path(Record):
         ax, alphas = self._axes(ax, "Coefficient"), np.asarray(self.alphas)[order]
         ax.plot(alphas, slopes[:, ranked[_LABELLED:]], color="0.8", linewidth=0.7)
         if lines := ax.plot(alphas, slopes[:, ranked[:_LABELLED]]):
-            ax.legend(lines, [literal(names[j]) for j in ranked[:_LABELLED]], fontsize="small")
+            labels = [literal(names[j]) for j in ranked[:_LABELLED]]
+            ax.legend(lines, labels, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
         return ax
 
     def plot_cv(self, ax: Any = None) -> Any:
