@@ -55,3 +55,9 @@ def test_hundreds_of_columns():
 def test_sparse_responses_in_a_small_batch():
     X, Y = problem("poisson", n=30, k=5)
     assert_same_fit(jaxglm.fit(X, sparse.csr_array(Y), "poisson"), jaxglm.fit(X, Y, "poisson"))
+
+
+def test_a_model_from_a_sparse_matrix_equals_the_dense_one():
+    thin = np.where(X > 1.2, X, 0)
+    models = [jaxglm.Model.from_arrays(x, y, "poisson") for x in (sparse.csr_array(thin), thin)]
+    assert_allclose(*(model.robust("HC3").table() for model in models), rtol=1e-7, atol=1e-12)
