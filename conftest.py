@@ -13,12 +13,18 @@ import pytest
 # `make test OPTIMIZE=1` runs them as users' code runs.
 if not os.environ.get("OPTIMIZE"):
     flags = ["--xla_backend_optimization_level=0", os.environ.get("XLA_FLAGS", "")]
+    flags += [
+        "--xla_llvm_disable_expensive_passes=true",
+        "--xla_cpu_parallel_codegen_split_count=1",
+    ]
+    os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
     if version("jaxlib").startswith("0.10."):
         flags.append("--xla_cpu_use_fusion_emitters=false")
     os.environ["XLA_FLAGS"] = " ".join(flags)
 
 
 os.environ["MPLBACKEND"] = "Agg"
+gc.set_threshold(200_000, 50)  # tracing makes many objects, and hardly any garbage
 _TESTS_RUN, _MAPS = itertools.count(), Path("/proc/self/maps")
 
 
