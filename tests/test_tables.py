@@ -54,6 +54,7 @@ HOLDERS = {
     "arrow": pa.Table.from_pandas,
     "arrow dictionary": lambda d: pa.Table.from_pandas(d.astype({"group": "category"})),
     "lists": lambda d: d.to_dict("list"),
+    "series and arrays": lambda d: d.to_dict("list") | {"y": d.y.set_axis(d.index[::-1] + 5)},
     "nullable": lambda d: d.convert_dtypes(),
     "arrow dtypes": lambda d: d.convert_dtypes(dtype_backend="pyarrow"),
     "objects": lambda d: d.astype(object),
@@ -76,7 +77,17 @@ def test_any_table_gives_the_same_model(data, holder):
 
 
 @pytest.mark.parametrize(
-    "holder", ["polars", "arrow", "lists", "arrow dtypes", "objects", "nullable"]
+    "holder",
+    [
+        "polars",
+        "polars enum",
+        "arrow",
+        "arrow dictionary",
+        "lists",
+        "arrow dtypes",
+        "objects",
+        "nullable",
+    ],
 )
 def test_rows_with_missing_values_go_with_their_weights_and_clusters(data, holder):
     holes = data.convert_dtypes()
@@ -92,6 +103,32 @@ def test_rows_with_missing_values_go_with_their_weights_and_clusters(data, holde
     assert "114 (6 rows dropped for missing values)" in model.summary()
     assert list(model.fitted.index) == list(kept.index)
     assert list(np.flatnonzero(model.predict(held, offset=0).isna())) == [3, 6, 9, 12]
+
+
+def test_columns_of_a_dict_are_never_padded(data):
+    with pytest.raises(ValueError, match="one length, but 'y' has 120, 'x' has 119"):
+        glm("y ~ x", {"y": data.y.to_numpy(), "x": data.x.to_numpy()[1:]}, "binomial")
+    with pytest.raises(ValueError, match="`x` are labelled differently"):
+        glm("y ~ x", {"y": data.y[1:], "x": data.x[1:].reset_index(drop=True)}, "binomial")
+
+
+def test_clusters_stay_with_their_rows(data):
+    table = data.assign(x=data.x.mask(data.index < 3)).set_axis(data.grade)
+    model = glm("y ~ x", table, "binomial")
+    wanted = model.robust(cluster="site")
+    assert_same_model(model.robust(cluster=table.dropna().site), wanted)
+    table.sort_values("site", inplace=True)
+    assert_same_model(model.robust(cluster="site"), wanted)
+
+
+def test_long_identifiers_and_numbered_columns(data):
+    grades = [None, *(2**60 + data.grade[1:]).tolist()]
+    model = glm("y ~ C(grade)", pl.DataFrame({"y": data.y.tolist(), "grade": grades}), "binomial")
+    assert_allclose(model.coef, glm("y ~ C(grade)", data[1:], "binomial").coef)
+    numbered = data[["y", "x", "age"]].rename(columns={"x": 2019, "age": 2020})
+    assert_allclose(
+        glm("y ~ .", numbered, "binomial").coef, glm("y ~ x + age", data, "binomial").coef
+    )
 
 
 @pytest.mark.parametrize(
@@ -270,5 +307,11 @@ def test_from_arrays(data):
     assert_same_model(model, plain)
     pd.testing.assert_frame_equal(model.margins(), plain.margins())
     pd.testing.assert_frame_equal(model.drop1(), plain.drop1())
-    for new in (data[["age", "x"]], data[["x", "age"]].to_numpy()):
+    held = jaxglm.Model.from_arrays(
+        pl.from_pandas(data[["x", "age"]]), data["count"], "poisson", exposure=data.years
+    )
+    assert_same_model(held, plain)
+    swapped = data[["age", "x"]]
+    holders = [HOLDERS[name](swapped) for name in ("polars", "arrow", "lists")]
+    for new in (swapped, *holders, data[["x", "age"]].to_numpy()):
         assert_allclose(model.predict(new, exposure=data.years.to_numpy()), plain.fitted)

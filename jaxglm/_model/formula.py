@@ -47,7 +47,7 @@ class Formula:
             raise TypeError(
                 f'`formula` must be a string such as "y ~ x", not {type(text).__name__}.'
             )
-        available = {"__formulaic_variables_available__": list(map(str, table.names))}
+        available = {"__formulaic_variables_available__": table.names}
         try:
             parsed: Any = formulaic.Formula(habits.with_powers(text), _context=available)
         except (FormulaicError, SyntaxError) as error:
@@ -95,7 +95,7 @@ class Formula:
                     )
                 if not known:
                     if dotted := [
-                        c for c in table.names if f"{c}".startswith(f"{name}.") and c in factor.expr
+                        c for c in table.names if c.startswith(f"{name}.") and c in factor.expr
                     ]:
                         raise ValueError(f"Inside a call, write `{dotted[0]}` in backticks.")
                     table.column(name)

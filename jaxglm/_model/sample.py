@@ -18,7 +18,7 @@ from jaxglm._likelihood import Likelihood
 from jaxglm._links import CLogLog, Log
 from jaxglm._model import matrix
 from jaxglm._model.formula import Formula, Term, complete_rows, frame_of
-from jaxglm._model.table import Table, numbers, plain, suggestion
+from jaxglm._model.table import Table, is_table, numbers, plain, suggestion
 from jaxglm._result import Fit
 from jaxglm._tree import is_sparse
 from jaxglm._trouble import listing
@@ -181,9 +181,9 @@ class Sample:
 
 def _array_table(X: Any, names: list[str] | None) -> tuple[Any, Table]:
     """An array of predictors, and a table with its row labels and any columns it has."""
-    if isinstance(X, pd.DataFrame):
-        table = Table(X.rename(columns=str))
-        labelled = names is not None and not isinstance(X.columns, pd.RangeIndex)
+    if is_table(X):
+        table = Table(X)
+        labelled = not isinstance(getattr(X, "columns", None), pd.RangeIndex)
         chosen = names if labelled and names else table.names
         X = np.array([numbers(f"`{name}`", table.column(name)) for name in chosen]).T
     else:

@@ -7,6 +7,7 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
+import scipy.sparse
 
 from jaxglm._trouble import listing
 
@@ -15,15 +16,11 @@ class Table:
     """A pandas, Polars or Arrow table, or a dict of columns, read one column at a time."""
 
     def __init__(self, data: Any) -> None:
-        if isinstance(data, Mapping):
-            try:
-                scalars = all(np.ndim(column) == 0 for column in data.values())
-                columns = {name: _series(column) for name, column in data.items()}
-                data = pd.DataFrame(columns, index=[0] if scalars else None)
-            except ValueError as error:
-                raise ValueError(f"The columns of `data` do not form a table: {error}") from None
-        self._frame: Any = data
+        data = _joined(data) if isinstance(data, Mapping) else data
         if isinstance(data, pd.DataFrame):
+            # Clusters are read after the fit, when the caller may have sorted their table in place.
+            self._frame: Any = data.copy(deep=False)
+            self._frame.columns = list(map(str, data.columns))
             self.index = data.index
         else:
             try:
@@ -65,10 +62,13 @@ class Table:
     def check_labels(self, argument: str, value: Any) -> None:
         """Refuse pandas data whose row labels disagree with the table's."""
         if isinstance(value, pd.Series | pd.DataFrame) and not value.index.equals(self.index):
-            raise ValueError(
-                f"The rows of `{argument}` are labelled differently from those of the data, or are "
-                "in another order. Align them with .loc, or pass .to_numpy() to match by position."
-            )
+            raise _labelled_differently(argument)
+
+
+def is_table(data: Any) -> bool:
+    if isinstance(data, Mapping | pd.DataFrame):
+        return not scipy.sparse.issparse(data)  # the DOK format is a dict
+    return isinstance(nw.from_native(data, pass_through=True), nw.DataFrame | nw.LazyFrame)
 
 
 def suggestion(name: Any, names: Iterable[Any]) -> str:
@@ -79,6 +79,31 @@ def suggestion(name: Any, names: Iterable[Any]) -> str:
     return f"Did you mean {folded[close[0]]!r}?" if close else f"It has {listing(known)}."
 
 
+def _joined(data: Mapping[Any, Any]) -> pd.DataFrame:
+    """Columns side by side. pandas alone would pad short ones, and label arrays 0, 1, ..."""
+    try:
+        columns = {name: _series(column) for name, column in data.items()}
+    except ValueError as error:
+        raise ValueError(f"The columns of `data` do not form a table: {error}") from None
+    sizes = {name: len(x) for name, x in columns.items() if isinstance(x, pd.Series)}
+    if len(set(sizes.values())) > 1:
+        found = listing([f"{name!r} has {size:,}" for name, size in sizes.items()])
+        raise ValueError(f"The columns of `data` must have one length, but {found}.")
+    labels = {name: x.index for name, x in data.items() if isinstance(x, pd.Series)}
+    index = next(iter(labels.values()), pd.RangeIndex(max(sizes.values(), default=1)))
+    for name, other in labels.items():
+        if not other.equals(index):
+            raise _labelled_differently(name)
+    return pd.DataFrame(columns | {name: columns[name].set_axis(index) for name in sizes}, index)
+
+
+def _labelled_differently(name: str) -> ValueError:
+    return ValueError(
+        f"The rows of `{name}` are labelled differently from those of the data, or are in another "
+        "order. Align them with .loc, or pass .to_numpy() to match by position."
+    )
+
+
 def _series(values: Any) -> Any:
     values = nw.from_native(values, series_only=True, pass_through=True)
     if not isinstance(values, nw.Series):
@@ -87,12 +112,25 @@ def _series(values: Any) -> Any:
     if isinstance(values.to_native(), pd.Series):
         return values.to_native()
     if isinstance(values.dtype, nw.Enum | nw.Categorical):
-        declared = isinstance(values.dtype, nw.Enum) or nw.is_ordered_categorical(values)
-        levels = values.cat.get_categories().to_list() if declared else None
-        return pd.Series(pd.Categorical(values.to_list(), categories=levels))
+        return _categorical(values)
     if values.dtype.is_integer() and values.null_count():
-        return pd.Series(values.to_numpy()).astype("Int64")
+        # By way of floats, identifiers above 2**53 would merge.
+        known, missing = values.fill_null(0).to_numpy(), values.is_null().to_numpy()
+        return pd.Series(pd.arrays.IntegerArray(known, missing))
     return pd.Series(values.to_numpy())
+
+
+def _categorical(values: nw.Series[Any]) -> pd.Series:
+    """A Polars or Arrow factor, without making a Python object of each row."""
+    if ordered := isinstance(values.dtype, nw.Enum) or nw.is_ordered_categorical(values):
+        levels = values.cat.get_categories().to_list()
+    else:
+        levels = sorted(values.drop_nulls().unique().to_list())
+    codes = np.full(len(values), -1)
+    if levels:
+        coded = values.replace_strict(levels, list(range(len(levels))), return_dtype=nw.Int32)
+        codes = coded.fill_null(-1).to_numpy()
+    return pd.Series(pd.Categorical.from_codes(codes, levels, ordered))
 
 
 def plain(column: pd.Series) -> pd.Series:

@@ -12,6 +12,7 @@ from formulaic.utils.constraints import LinearConstraints
 from jaxglm._model.matrix import cluster_gram, gram
 from jaxglm._model.sample import Sample
 from jaxglm._model.state import State, per_fit
+from jaxglm._model.table import Table
 from jaxglm._model.tails import tail_probability
 from jaxglm._penalties import Firth
 from jaxglm._result import Fit
@@ -104,7 +105,9 @@ def cluster_codes(sample: Sample, argument: str, given: Any) -> np.ndarray:
     """Integer codes for the rows used, from a column name or one label per row of the table."""
     n = sample.shape[0]
     if not isinstance(given, str) and np.shape(given) == (n,) and n != len(sample.table):
-        labels = pd.Series(given.loc[sample.labels] if isinstance(given, pd.Series) else given)
+        if isinstance(given, pd.Series) and given.index.is_unique:
+            given = given.reindex(sample.labels)
+        labels = Table(pd.DataFrame(index=sample.labels)).per_row(argument, given)
     else:
         labels = sample.table.per_row(argument, given)[sample.used]
     codes = pd.factorize(labels, sort=True)[0]
