@@ -211,6 +211,11 @@ def test_prediction_warns_of_rows_that_an_aliased_fit_cannot_determine(data):
         ("y ~ name", {}, "`name` has 120 levels in 120 rows"),
         ("y ~ C(name)", {}, "nearly one level per row"),
         ("y ~ price", {}, "`price` holds numbers as text"),
+        ("y ~ mixed", {}, "`mixed` holds 1 both as text and as a number"),
+        ("y ~ I(empty.fillna(0))", {}, "looks for missing values"),
+        ("y ~ .", {}, "column named 1 would be taken for the intercept"),
+        ("log(group) ~ x", {}, r"Unable to evaluate `log\(group\)`"),
+        ("y ~ C(`class`)", {}, r"inside a call write Q\('class'\)"),
         ("y ~ day", {}, "`day` holds dates"),
         ("y ~ x + empty", {}, "no rows to fit: of 120, 120 have missing"),
         ("group ~ x", {}, "two levels, but `group` has 3"),
@@ -237,6 +242,7 @@ def test_error_names_the_cause(data, formula, arguments, message):
     names = [f"r{i}" for i in range(120)]
     data = data.assign(name=names, price=data.x.round(1).astype(str), empty=np.nan).set_axis(names)
     data["day"] = pd.date_range("2020", periods=120)
+    data["mixed"], data["class"], data[1] = [1, "1", 2] * 40, data.grade, 0
     with pytest.raises(ValueError, match=message):
         glm(formula, data, **{"family": "binomial"} | arguments)
 
@@ -260,7 +266,55 @@ def test_r_s_powers_and_functions_keep_their_meaning(data):
 
 
 @pytest.mark.parametrize(
-    "term", ["I(x - x.mean())", "I(age > np.median(age))", "offset(years / max(years))"]
+    ("formula", "meant"),
+    [
+        ("y ~ I((x > 0) + (age > 50))", "y ~ I(1 * (x > 0) + 1 * (age > 50))"),
+        ("y ~ I(-(x > 0) - flag)", "y ~ I(0 - 1 * (x > 0) - flag)"),
+        ("I(flag + flag) ~ offset(grade^-1)", "I(2 * flag) ~ offset(1 / grade)"),
+        ("y ~ C(C) + offset(offset)", "y ~ C(grade) + offset(years)"),
+        ("y ~ center(`a $`) + center(`a %`)", "y ~ center(x) + center(age)"),
+        ("y ~ I(center(x) * center(x))", "y ~ I(center(x)**2)"),
+        ("y ~ x + offset(center(years))", "y ~ x + offset(years - mean_years)"),
+        ("y ~ I(x.map(lambda v: -v + 1))", "y ~ I(1 - x)"),
+        ("y ~ other", "y ~ group"),
+    ],
+)
+def test_expressions_mean_what_they_do_in_r(data, formula, meant):
+    mean_years = data.years.mean()  # noqa: F841
+    data = data.assign(C=data.grade, offset=data.years, **{"a $": data.x, "a %": data.age})
+    data["other"] = data.group.map({"a": "A", "b": "B", "c": "__other__"})
+    model, wanted = glm(formula, data, "gaussian"), glm(meant, data, "gaussian")
+    assert_allclose(model.coef, wanted.coef)
+    assert_allclose(model.predict(data[:3]), wanted.fitted[:3])
+
+
+def test_a_dot_leaves_out_a_transformed_response(data):
+    model = glm("scale(years) ~ .", data[["years", "x"]], "gaussian")
+    assert list(model.coef.index) == ["Intercept", "x"]
+
+
+def test_new_data_take_the_categories_of_the_fit(data):
+    ranked = pd.Categorical(data.group, ["c", "a", "b"], ordered=True)
+    held = data.assign(group=ranked, grade=data.grade.astype("category"))
+    for right in ("grade + I(group > 'c')", "grade + I(group.cat.codes)"):
+        model = glm(f"y ~ x + {right}", held, "binomial")
+        for new in (data[:2], data[:2].astype({"group": "category"})):
+            assert_allclose(model.predict(new), model.fitted[:2])
+    with pytest.raises(ValueError, match="`grade` has levels that the fit has not seen: 7"):
+        model.predict(data.assign(grade=7))
+    x, y = model.plot_curve("x", at={"grade": 2, "group": "b"}).lines[1].get_data()
+    assert_allclose(y, model.predict({"x": x, "grade": 2, "group": "b"}))
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        "I(x - x.mean())",
+        "I(age > np.median(age))",
+        "offset(years / max(years))",
+        "I(age - age[0])",
+        "C(pd.qcut(age, 2))",
+    ],
 )
 def test_a_term_that_pools_rows_cannot_be_carried_to_new_ones(data, term):
     model = glm(f"y ~ np.tanh(x) + {term}", data, "binomial")

@@ -1,12 +1,12 @@
 """From a formula and a table to a model matrix, and the same again for new data."""
 
-import ast
 import builtins
 import importlib
+import keyword
 import re
 import types
 import warnings
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Mapping, Sized
 from typing import Any, NamedTuple
 
 import formulaic
@@ -14,14 +14,11 @@ import numpy as np
 import pandas as pd
 from formulaic.errors import DataMismatchWarning, FormulaicError
 from formulaic.transforms import TRANSFORMS
-from formulaic.utils.code import sanitize_variable_names
-from formulaic.utils.stateful_transforms import stateful_eval
 
 from jaxglm._inputs import MAX_COEFFICIENTS
-from jaxglm._model import habits
+from jaxglm._model import expression, habits
 from jaxglm._model.materializer import Materializer, too_wide
-from jaxglm._model.matrix import dense
-from jaxglm._model.table import Table, plain
+from jaxglm._model.table import Table
 from jaxglm._slots import Slots
 
 _MOST_REPEATED_ROWS = 10**7
@@ -47,63 +44,52 @@ class Formula:
             raise TypeError(
                 f'`formula` must be a string such as "y ~ x", not {type(text).__name__}.'
             )
-        available = {"__formulaic_variables_available__": table.names}
-        try:
-            parsed: Any = formulaic.Formula(habits.with_powers(text), _context=available)
-        except (FormulaicError, SyntaxError) as error:
-            reason = str(error).splitlines()[0].removesuffix(" (<unknown>, line 1)").rstrip(".")
-            raise ValueError(
-                f"Cannot read the formula {text!r}: {reason}.{habits.hint(text)}"
-            ) from None
-        habits.check_operators(text)
-        left, right = list(getattr(parsed, "lhs", [])), getattr(parsed, "rhs", parsed)
-        if not isinstance(right, formulaic.SimpleFormula):
-            raise ValueError(
-                f"The formula {text!r} has several parts; random effects are not fitted."
-            )
-        if len(left) > 1 or any(len(term.factors) != 1 for term in left):
-            raise ValueError(
-                "The left side of the formula must be one response. For binomial counts, pass "
-                "`trials=` or write cbind(successes, failures); for many, pass `responses=`."
-            )
-        if left and left[0] in list(right):
-            raise ValueError(f"The response `{left[0]}` is on the right side of {text!r} too.")
         self.text = text
-        self.response = left[0].factors[0] if left else None
+        self._scope: dict[str, Any] = {}
+        self.response, right = _sides(text, table.names)
+        self.response_variables = []
+        if self.response is not None:
+            self.response_variables = self._resolve(self.response, table, scope)
+        if habits.has_dot(text):
+            # formulaic overlooks what a stateful transform reads, as in scale(y) ~ .
+            others = [name for name in table.names if name not in self.response_variables]
+            if "1" in others:
+                raise ValueError(
+                    "A column named 1 would be taken for the intercept. Rename the columns, as "
+                    "with add_prefix('x')."
+                )
+            right = _sides(text, others)[1]
         self.offsets = [t.factors[0] for t in right if re.fullmatch(r"offset\(.*\)", str(t))]
         self._spec: Any = formulaic.Formula([t for t in right if t.factors[0] not in self.offsets])
-        self._scope: dict[str, Any] = {}
+        self._state: dict[str, Any] = {}  # of the transforms in the response and the offsets
+        self._categories: dict[str, pd.CategoricalDtype] = {}
         self.levels: dict[str, pd.Index] = {}
         factors = [*self.offsets, *(factor for term in self._spec for factor in term.factors)]
         self.uses = {factor.expr: self._resolve(factor, table, scope) for factor in factors}
         self.variables = list(dict.fromkeys(name for names in self.uses.values() for name in names))
-        self.response_variables = self._resolve(self.response, table, scope) if left else []
 
     def _resolve(self, factor: Any, table: Table, scope: Mapping[str, Any]) -> list[str]:
         """The columns that a factor reads. Its other names are kept from the caller's scope."""
-        if factor.eval_method.value != "python":
-            names = [factor.expr] if factor.eval_method.value == "lookup" else []
-            return [name for name in names if name in table.names or table.column(name)]
-        values, functions = _names_in(factor.expr)
+        if factor.eval_method.value == "literal":
+            return []
+        if factor.eval_method.value == "lookup":
+            if factor.expr not in table.names:
+                raise table.lacks(factor.expr)
+            return [factor.expr]
+        values, functions = expression.names_in(factor.expr)
         for name in functions + [name for name in values if name not in table.names]:
             known = name in TRANSFORMS or name in habits.NAMES or hasattr(builtins, name)
-            found: Any = scope.get(name)
-            if name not in scope or (known and name in functions and not callable(found)):
-                if name in functions and not known:
-                    raise ValueError(
-                        f"The formula calls {name!r}, which is not defined.{habits.hint(self.text)}"
-                    )
-                if not known:
-                    if dotted := [
-                        c for c in table.names if c.startswith(f"{name}.") and c in factor.expr
-                    ]:
-                        raise ValueError(f"Inside a call, write `{dotted[0]}` in backticks.")
-                    table.column(name)
-            elif _is_column(found, len(table)):
-                raise ValueError(f"{name!r} has one value per row. Make it a column of the data.")
-            else:
-                module = isinstance(found, types.ModuleType)
-                self._scope[name] = _Module(found.__name__) if module else found
+            if name in scope and (callable(scope[name]) or not (known and name in functions)):
+                self._scope[name] = _kept(name, scope[name], len(table))
+            elif not known and name in functions:
+                raise ValueError(
+                    f"The formula calls {name!r}, which is not defined.{habits.hint(self.text)}"
+                )
+            elif not known:
+                for column in table.names:
+                    if column.startswith(f"{name}.") and column in factor.expr:
+                        raise ValueError(f"Inside a call, write `{column}` in backticks.")
+                raise table.lacks(name)
         return [name for name in values if name in table.names]
 
     def _context(self) -> dict[str, Any]:
@@ -112,23 +98,43 @@ class Formula:
             for name, value in self._scope.items()
         }
 
-    def _typed(self, frame: pd.DataFrame) -> pd.DataFrame:
-        """Integers and booleans as floats, lest x**5 overflow or a + b mean "or".
-
-        They stay as they are where they name levels, index, or enter logic.
-        """
-        exact = re.compile(r"^C\(|[&|~\[]|astype")
-        kept = {name for expr, names in self.uses.items() if exact.search(expr) for name in names}
-        widened = [name for name in frame if frame[name].dtype.kind in "bi" and name not in kept]
-        return frame.astype(dict.fromkeys(widened, float)) if widened else frame
+    def check_missing(self, columns: Mapping[str, pd.Series]) -> None:
+        """Refuse a term that is meant to deal with missing values, which it would never see."""
+        response = {} if self.response is None else {self.response.expr: self.response_variables}
+        for expr, names in (self.uses | response).items():
+            if habits.treats_missing(expr) and any(columns[name].isna().any() for name in names):
+                raise ValueError(
+                    f"`{expr}` looks for missing values, but their rows are dropped before the "
+                    "formula is evaluated. Compute it as a column of the data."
+                )
 
     def evaluate(self, factor: Any, frame: pd.DataFrame) -> Any:
         """The values of the response or of an offset."""
         if factor.eval_method.value == "lookup":
             return frame[factor.expr]
-        names = dict(TRANSFORMS) | self._context() | dict(frame.items())
-        with np.errstate(all="ignore"):
-            return stateful_eval(factor.expr, names, None, None, None)
+        try:
+            return expression.evaluate(
+                factor.expr, self._typed(frame), self._context(), self._state
+            )
+        except (TypeError, ValueError, AttributeError) as error:
+            raise ValueError(
+                f"Unable to evaluate `{factor.expr}`: {error}{habits.hint(self.text)}"
+            ) from error
+
+    def _typed(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """With the categories of the training data, so that their order and codes carry over."""
+        frame = frame.copy(deep=False)
+        for name, dtype in self._categories.items():
+            if name in frame and frame[name].dtype is not dtype:
+                codes = dtype.categories.get_indexer(frame[name])
+                # As objects, unseen numbers too are reported as levels.
+                seen = (codes >= 0).all()
+                frame[name] = (
+                    pd.Categorical.from_codes(codes, dtype=dtype)
+                    if seen
+                    else frame[name].astype(object)
+                )
+        return frame
 
     def offset(self, frame: pd.DataFrame) -> np.ndarray:
         """The sum of the formula's offset() terms."""
@@ -149,6 +155,8 @@ class Formula:
 
     def learn(self, frame: pd.DataFrame, repeats: np.ndarray | None) -> Slots:
         """Fix the encoding, and give the model matrix of the training rows, less the intercept."""
+        dtypes = frame.dtypes.items()
+        self._categories = {k: v for k, v in dtypes if isinstance(v, pd.CategoricalDtype)}
         options = {"output": "numpy", "na_action": "ignore"}
         matrix = self._materialize(self._spec, frame, False, **options)
         slots = matrix.__wrapped__
@@ -180,67 +188,69 @@ class Formula:
         return self._materialize(self._spec, frame, True).__wrapped__
 
     def pooling(self, frame: pd.DataFrame) -> str | None:
-        """A column or offset that changes when a training row is alone, as x - x.mean() does."""
-        known, rows = (TRANSFORMS.keys() | habits.NAMES.keys()) - self._scope.keys(), set()
-        for expr, names in self.uses.items():
-            if set(re.findall(r"(?<![\w.])(?!contr\.)([\w.]+)\(", expr)) - known:
-                # The extremes are on opposite sides of any summary of a column.
-                ranks = (pd.factorize(frame[name], sort=True)[0] for name in names)
-                rows |= {row for rank in ranks for row in (rank.argmin(), rank.argmax())}
-        if not rows:
-            return None
-        names = [*self.names[self.intercept :], *(offset.expr for offset in self.offsets)]
-
-        def values(frame: pd.DataFrame, chosen: np.ndarray) -> np.ndarray:
-            offsets = (np.resize(self.evaluate(x, frame), len(frame)) for x in self.offsets)
-            return np.column_stack(
-                [dense(self.encode(frame)[chosen]), *(x[chosen] for x in offsets)]
-            )
-
-        among = values(frame, np.isin(np.arange(len(frame)), list(rows)))
-        for row, wanted in zip(sorted(rows), among, strict=True):
-            alone = values(frame.iloc[[row]].reset_index(drop=True), np.ones(1, bool))[0]
-            if not (same := np.isclose(alone, wanted, rtol=1e-9, atol=1e-12)).all():
-                return names[same.argmin()]
+        """An expression that changes when a training row is alone, as x - x.mean() does."""
+        known = (TRANSFORMS.keys() | habits.NAMES.keys()) - self._scope.keys()
+        factors = [*self.offsets, *(x for term in self._spec.formula for x in term.factors)]
+        for factor in dict.fromkeys(x for x in factors if x.eval_method.value == "python"):
+            calls = set(re.findall(r"(?<![\w.])(?!contr\.)([\w.]+)[(\[]", factor.expr))
+            if calls - known and self._pools(factor.expr, frame):
+                return factor.expr
         return None
 
+    def _pools(self, expr: str, frame: pd.DataFrame) -> bool:
+        context, state = self._context(), self._state | self._spec.transform_state
 
-def _is_column(value: Any, n: int) -> bool:
-    """Whether a value from the caller's scope has one entry per row, and hardly by chance."""
+        def at(rows: list[int], frame: pd.DataFrame) -> np.ndarray:
+            values = expression.evaluate(expr, frame, context, state)
+            values = getattr(values, "__wrapped__", values)
+            if isinstance(values, dict):  # as from a spline
+                values = np.column_stack(list(values.values()))
+            return np.asarray(values)[rows] if np.ndim(values) else np.full(len(rows), values)
+
+        # The extremes are on opposite sides of any summary of a column.
+        ranks = (pd.factorize(frame[name], sort=True)[0] for name in self.uses[expr])
+        rows = [int(row) for rank in ranks for row in (rank.argmin(), rank.argmax())]
+        for row, wanted in zip(rows, at(rows, frame), strict=True):
+            try:
+                (alone,) = at([0], frame.iloc[[row]].reset_index(drop=True))
+            except (ValueError, LookupError):  # as when one row has no quantiles to cut at
+                return True
+            close = np.asarray(alone).dtype.kind == "f" and np.allclose(alone, wanted, 1e-9, 1e-12)
+            if not (close or np.array_equal(alone, wanted)):
+                return True
+        return False
+
+
+def _sides(text: str, columns: list[str]) -> tuple[Any, Any]:
+    """The response's factor, or None, and the terms on the right. A dot stands for `columns`."""
+    available = {"__formulaic_variables_available__": columns}
+    try:
+        parsed: Any = formulaic.Formula(habits.with_powers(text), _context=available)
+    except (FormulaicError, SyntaxError) as error:
+        reason = str(error).splitlines()[0].removesuffix(" (<unknown>, line 1)").rstrip(".")
+        hint = habits.hint(text)
+        for name in filter(keyword.iskeyword, columns):
+            if isinstance(error, SyntaxError) and re.search(rf"\b{name}\b", text):
+                hint = f" Python reserves the name {name}, so inside a call write Q({name!r})."
+        raise ValueError(f"Cannot read the formula {text!r}: {reason}.{hint}") from None
+    habits.check_operators(text)
+    left, right = list(getattr(parsed, "lhs", [])), getattr(parsed, "rhs", parsed)
+    if not isinstance(right, formulaic.SimpleFormula):
+        raise ValueError(f"The formula {text!r} has several parts; random effects are not fitted.")
+    if len(left) > 1 or any(len(term.factors) != 1 for term in left):
+        raise ValueError(
+            "The left side of the formula must be one response. For binomial counts, pass "
+            "`trials=` or write cbind(successes, failures); for many, pass `responses=`."
+        )
+    if left and left[0] in list(right):
+        raise ValueError(f"The response `{left[0]}` is on the right side of {text!r} too.")
+    return left[0].factors[0] if left else None, right
+
+
+def _kept(name: str, value: Any, n: int) -> Any:
+    """What a model holds of a value from the caller's scope."""
     sized = isinstance(value, Sized) and not isinstance(value, str | Mapping | type)
-    return sized and getattr(value, "ndim", 1) > 0 and len(value) == n > 20
-
-
-def complete_rows(columns: Iterable[pd.Series], n: int) -> np.ndarray:
-    complete = np.ones(n, bool)
-    for column in columns:
-        complete &= column.notna().to_numpy()
-    return complete
-
-
-def frame_of(columns: Mapping[str, pd.Series], rows: np.ndarray) -> pd.DataFrame:
-    """The chosen rows, which are complete, in plain dtypes."""
-    chosen = (
-        columns if rows.all() else {k: v[rows].reset_index(drop=True) for k, v in columns.items()}
-    )
-    chosen = {name: plain(column) for name, column in chosen.items()}
-    return pd.DataFrame(chosen, index=pd.RangeIndex(np.count_nonzero(rows)), copy=False)
-
-
-def _names_in(expression: str) -> tuple[list[str], list[str]]:
-    """The names that an expression reads, and those it calls.
-
-    formulaic's own list leaves out the arguments of stateful transforms such as bs().
-    """
-    aliases: dict[str, str] = {}
-    nodes = list(ast.walk(ast.parse(sanitize_variable_names(expression, {}, aliases), mode="eval")))
-    calls = [
-        node for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
-    ]
-    called = [call.func for call in calls]
-    bound = {node.arg for node in nodes if isinstance(node, ast.arg)}
-    bound |= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-    names = [node for node in nodes if isinstance(node, ast.Name) and node.id not in bound]
-    values = [aliases.get(node.id, node.id) for node in names if node not in called]
-    values += [ast.literal_eval(call.args[0]) for call in calls if ast.unparse(call.func) == "Q"]
-    return list(dict.fromkeys(values)), [node.id for node in names if node in called]
+    # A shorter list, such as of knots, may have the table's length by chance.
+    if sized and getattr(value, "ndim", 1) > 0 and len(value) == n > 20:
+        raise ValueError(f"{name!r} has one value per row. Make it a column of the data.")
+    return _Module(value.__name__) if isinstance(value, types.ModuleType) else value

@@ -53,6 +53,16 @@ def with_powers(text: str) -> str:
     return re.sub(rf"({_QUOTED})|\^", lambda match: match[1] or "**", text)
 
 
+def has_dot(text: str) -> bool:
+    """Whether the formula has the dot that stands for all other columns."""
+    return bool(re.search(r"(?<![\w.)\]])\.(?![\w.])", re.sub(_QUOTED, "_", text)))
+
+
+def treats_missing(expression: str) -> bool:
+    functions = r"fillna|[bf]fill|interpolate|(is|not)(na|null)|isnan|nan_to_num"
+    return bool(re.search(rf"\b({functions})\(", expression))
+
+
 def hint(text: str) -> str:
     """Advice to append to an error about this formula."""
     plain = re.sub(_QUOTED, "_", text)

@@ -7,6 +7,7 @@ each factor, and the rows of the data only index the result, so no dummy matrix 
 import itertools
 import math
 import re
+from collections import Counter, UserString
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from formulaic import FactorValues
 from formulaic.materializers import PandasMaterializer
 
 from jaxglm._inputs import MAX_COEFFICIENTS
+from jaxglm._model import expression
 from jaxglm._slots import Slots
 from jaxglm._trouble import listing
 
@@ -34,6 +36,18 @@ class Materializer(PandasMaterializer):
         super().__init__(data, context)
         self.levels, self.new = levels, new
         self._codes: dict[str, np.ndarray] = {}
+
+    def _evaluate(self, expr: str, metadata: Any, spec: Any) -> tuple[Any, set[Any]]:
+        return expression.evaluate(expr, self.data, self.context, spec.transform_state), set()
+
+    def _flatten_encoded_evaled_factor(self, name: str, values: Any) -> dict[str, Any]:
+        if name in self.levels:
+            # formulaic skips keys that start with two underscores, and with them such a level.
+            columns = {
+                UserString(key) if isinstance(key, str) else key: x for key, x in values.items()
+            }
+            values = FactorValues(columns, metadata=values.__formulaic_metadata__)
+        return super()._flatten_encoded_evaled_factor(name, values)
 
     def _is_categorical(self, values: Any) -> bool:
         dtype = getattr(values, "dtype", None)
@@ -133,14 +147,22 @@ def too_wide(term: str, width: int) -> ValueError:
 
 def _check_levels(name: str, levels: pd.Index, n: int) -> None:
     """Catch identifiers, and numbers that were read as text, before they become a factor."""
-    declared = name.startswith("C(")
-    if len(levels) > (max(50, 0.9 * n) if declared else max(15, 0.5 * n)):
+    declared, most = name.startswith("C("), max(50, 0.9 * n)
+    if len(levels) > (most if declared else max(15, 0.5 * n)):
         raise ValueError(
             f"`{name}` has {len(levels):,} levels in {n:,} rows, nearly one level per row. If it "
             "holds numbers, convert it with pandas.to_numeric; if it names rows, leave it out."
+            + f" If it is a factor all the same, write C({name})."
+            * (len(levels) <= most)
         )
     if len(levels) > MAX_COEFFICIENTS:
         raise too_wide(name, len(levels))
+    for text, count in Counter(map(str, levels)).items():
+        if count > 1:  # their columns would have one name, and all but one would be lost
+            raise ValueError(
+                f"`{name}` holds {text} both as text and as a number. Give the column one type, "
+                "as with astype(str)."
+            )
     if not declared and len(levels) > 10:
         numeric = [
             level for level in levels if isinstance(level, str) and _DECIMAL.fullmatch(level)

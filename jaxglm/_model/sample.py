@@ -17,8 +17,8 @@ from jaxglm._inputs import prepare
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import CLogLog, Log
 from jaxglm._model import matrix
-from jaxglm._model.formula import Formula, Term, complete_rows, frame_of
-from jaxglm._model.table import Table, is_table, numbers, plain, suggestion
+from jaxglm._model.formula import Formula, Term
+from jaxglm._model.table import Table, complete_rows, frame_of, is_table, numbers, plain, suggestion
 from jaxglm._result import Fit
 from jaxglm._tree import is_sparse
 from jaxglm._trouble import listing
@@ -264,6 +264,7 @@ def from_formula(
     formula = Formula(text, table, scope)
     needed = dict.fromkeys(formula.response_variables + formula.variables)
     columns = {name: table.column(name) for name in needed}
+    formula.check_missing(columns)
     arguments = _arguments(table, given)
     used, n_missing = _choose(arguments, complete_rows(columns.values(), len(table)))
     arguments = {name: values[used] for name, values in arguments.items()}

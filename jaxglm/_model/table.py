@@ -37,10 +37,13 @@ class Table:
     def __len__(self) -> int:
         return len(self.index)
 
+    def lacks(self, name: str) -> ValueError:
+        return ValueError(f"The data have no column {name!r}. {suggestion(name, self.names)}")
+
     def column(self, name: str) -> pd.Series:
         """A column under a fresh index. Its dtype may be nullable."""
         if name not in self.names:
-            raise ValueError(f"The data have no column {name!r}. {suggestion(name, self.names)}")
+            raise self.lacks(name)
         if self.names.count(name) > 1:
             raise ValueError(f"The data have more than one column named {name!r}.")
         return _series(self._frame[name]).reset_index(drop=True).rename(name)
@@ -143,6 +146,22 @@ def plain(column: pd.Series) -> pd.Series:
     if kind in ("floating", "mixed-integer-float", "decimal"):
         return column.astype(float)
     return column.astype({"integer": np.int64, "boolean": bool}.get(kind, column.dtype))
+
+
+def complete_rows(columns: Iterable[pd.Series], n: int) -> np.ndarray:
+    complete = np.ones(n, bool)
+    for column in columns:
+        complete &= column.notna().to_numpy()
+    return complete
+
+
+def frame_of(columns: Mapping[str, pd.Series], rows: np.ndarray) -> pd.DataFrame:
+    """The chosen rows, which are complete, in plain dtypes."""
+    chosen = (
+        columns if rows.all() else {k: v[rows].reset_index(drop=True) for k, v in columns.items()}
+    )
+    chosen = {name: plain(column) for name, column in chosen.items()}
+    return pd.DataFrame(chosen, index=pd.RangeIndex(np.count_nonzero(rows)), copy=False)
 
 
 def numbers(label: str, column: pd.Series) -> np.ndarray:
