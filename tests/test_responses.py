@@ -75,6 +75,9 @@ def test_every_result_equals_that_of_a_single_model(data, holes):
         assert (
             str(batch[name].summary()).split("after")[0] == str(alone.summary()).split("after")[0]
         )
+        clustered = robust[2][name], alone.robust(**kinds[2])
+        assert clustered[0].summary().heading == clustered[1].summary().heading
+        assert_allclose(*(model._sandwich.codes for model in clustered))  # for the bootstrap
         pd.testing.assert_series_equal(batch[name].cooks_distance, alone.cooks_distance)
         assert_frame_equal(batch[name].margins(), alone.margins())
 

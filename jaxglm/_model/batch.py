@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from jaxglm._model import deviance_tests, estimability, prediction, wald
+from jaxglm._model.covariance import Covariance, Sandwich, model_based
 from jaxglm._model.model import Model
 from jaxglm._model.responses import BatchState, is_matrix, matching, own_offset
 from jaxglm._model.results import Results
@@ -35,7 +36,7 @@ class ModelBatch(Results[pd.Series, pd.DataFrame]):
 
     _state: BatchState
 
-    def __init__(self, state: BatchState, covariance: wald.Covariance | None = None) -> None:
+    def __init__(self, state: BatchState, covariance: Covariance | None = None) -> None:
         self._state = state
         self._robust = covariance
 
@@ -67,8 +68,11 @@ class ModelBatch(Results[pd.Series, pd.DataFrame]):
             raise KeyError(f"There is no response {name!r}. {suggestion(name, self.names)}")
         if not isinstance(j := self.names.get_loc(name), int | np.integer):
             raise KeyError(f"More than one response is named {name!r}.")
-        robust = self._robust and self._robust._replace(root=self._robust.root[j])
-        return Model(self._state.single(int(j)), robust)
+        state = self._state.single(int(j))
+        if self._robust is None or self._sandwich is None:
+            return Model(state)
+        sandwich = self._sandwich.subset(state.sample.used[self._sample.used])
+        return Model(state, Covariance(self._robust.root[j], sandwich))
 
     @property
     def _sample(self) -> Sample:
@@ -152,7 +156,7 @@ class ModelBatch(Results[pd.Series, pd.DataFrame]):
         def block(at: slice) -> dict[str, Any]:
             fit = state.fits(at)
             fit = fit._replace(se=np.where(self._unknown(at), np.nan, fit.se))
-            root = wald.model_based(fit).root if self._robust is None else self._robust.root[at]
+            root = model_based(fit).root if self._robust is None else self._robust.root[at]
             return wald.wald_test(matrix, target, fit, root)
 
         return self._tests(state.responses.gather(block, len(names) ** 2), self.fit.status)
@@ -204,9 +208,9 @@ class ModelBatch(Results[pd.Series, pd.DataFrame]):
         {'satellites': 0.03, 'spine': 0.013}
         """
         require_wald(self._state, "robust()")
-        method, q = wald.Sandwich.of(self._sample, kind, cluster), self._sample.shape[1]
+        method, q = Sandwich.of(self._sample, kind, cluster), self._sample.shape[1]
         root = self._state.over_blocks(method.root, 1 if cluster is None else q)
-        result = ModelBatch(self._state, wald.Covariance(root, method.label, method.codes))
+        result = ModelBatch(self._state, Covariance(root, method))
         if (lost := (np.isnan(result._errors) & ~np.isnan(self.fit.se)).any(axis=1)).any():
             names = listing(list(self.names[lost]))
             warnings.warn(

@@ -12,6 +12,7 @@ from jaxglm._families import Family
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import Link
 from jaxglm._model import deviance_tests, plots, prediction, wald
+from jaxglm._model.covariance import Covariance, Sandwich, cluster_codes, model_based
 from jaxglm._model.diagnostics import Diagnostics
 from jaxglm._model.estimability import warn_if_not_estimable
 from jaxglm._model.margins import effects
@@ -36,7 +37,7 @@ class Model(Diagnostics):
     ({'Intercept': -12.3508, 'width': 0.4972}, 173, 198.45)
     """
 
-    def __init__(self, state: State, covariance: wald.Covariance | None = None) -> None:
+    def __init__(self, state: State, covariance: Covariance | None = None) -> None:
         self._state = state
         self._robust = covariance
 
@@ -83,9 +84,9 @@ class Model(Diagnostics):
             f"{self.nobs} observations, {self.status.name}>"
         )
 
-    def _covariance(self, what: str) -> wald.Covariance:
+    def _covariance(self, what: str) -> Covariance:
         require_wald(self._state, what)
-        return self._robust or wald.model_based(self.fit)
+        return self._robust or model_based(self.fit)
 
     def _by_coefficient(self, values: Any) -> pd.Series:
         return pd.Series(np.where(self.fit.aliased, np.nan, values), self._state.sample.names)
@@ -125,7 +126,7 @@ class Model(Diagnostics):
         >>> "Residual deviance: 194.45 on 171 degrees of freedom" in str(crab_model.summary())
         True
         """
-        return summarize(self._state, self.table(), self._robust.label if self._robust else None)
+        return summarize(self._state, self.table(), self._sandwich and self._sandwich.label)
 
     def table(self, exponentiate: bool = False, level: float = 0.95) -> pd.DataFrame:
         """`(q, 6)` Columns estimate, se, statistic, pvalue, and Wald limits lower and upper.
@@ -218,10 +219,8 @@ class Model(Diagnostics):
         [2.476, 0.095]
         """
         require_wald(self._state, "robust()")
-        method = wald.Sandwich.of(self._state.sample, kind, cluster)
-        return Model(
-            self._state, wald.Covariance(method.root(self._state), method.label, method.codes)
-        )
+        method = Sandwich.of(self._state.sample, kind, cluster)
+        return Model(self._state, Covariance(method.root(self._state), method))
 
     def test(self, hypothesis: Any) -> pd.Series:
         """A Wald test of linear equations in the coefficients, such as "a = b" or "a = 0, b = 0".
@@ -282,11 +281,11 @@ class Model(Diagnostics):
         """
         state = self._state
         cluster, strata = (
-            None if given is None else wald.cluster_codes(state.sample, name, given)
+            None if given is None else cluster_codes(state.sample, name, given)
             for name, given in (("cluster", cluster), ("strata", strata))
         )
-        if cluster is None and self._robust is not None:
-            cluster = self._robust.clusters
+        if cluster is None and self._sandwich is not None:
+            cluster = self._sandwich.codes
         job = job_of(state.sample, state.likelihood, batch=True, **state.options)
         result = resample(job, state.fit, key, n_resamples, kind, cluster, strata)
         if trouble := describe_resamples(result, state.sample.names):

@@ -7,11 +7,11 @@ import pandas as pd
 
 from jaxglm._elementwise import on_host
 from jaxglm._links import Link
+from jaxglm._model.covariance import Covariance
 from jaxglm._model.margins import inverse_with_slopes
 from jaxglm._model.matrix import row_variances
 from jaxglm._model.sample import NewRows, Sample
 from jaxglm._model.state import State, per_fit
-from jaxglm._model.wald import Covariance
 from jaxglm._result import Fit, check_scale
 
 

@@ -5,9 +5,9 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from jaxglm._model.covariance import Covariance, Sandwich
 from jaxglm._model.matrix import squared_norms
 from jaxglm._model.state import State
-from jaxglm._model.wald import Covariance
 from jaxglm._result import Fit
 
 Scalar = TypeVar("Scalar")
@@ -39,6 +39,10 @@ class Results(Generic[Scalar, Vector]):
                 f"{what} rests on the likelihood, and would ignore the robust covariance. Use "
                 "test() or Wald intervals, or call it on the model before robust()."
             )
+
+    @property
+    def _sandwich(self) -> Sandwich | None:
+        return None if self._robust is None else self._robust.sandwich
 
     @property
     def _errors(self) -> np.ndarray:
