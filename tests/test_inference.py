@@ -54,8 +54,19 @@ def test_hc2_and_linear_hypotheses_against_statsmodels(crabs):
     for hypothesis in ("C(spine)[T.2] = 2 * width + 1", "width:C(spine)[T.2] = 0, width = 0.2"):
         ours, wanted = model.test(hypothesis), theirs.f_test(hypothesis)
         assert_allclose(ours[["statistic", "pvalue"]], [wanted.fvalue, wanted.pvalue])
-    with pytest.raises(ValueError, match=r"Cannot read.*Intercept, width"):
-        model.test("widht = 0")
+    for hypothesis, meant in [
+        ("C(spine)[T.2] = C(spine)[T.3] = 0", "C(spine)[T.2] = 0, C(spine)[T.3] = 0"),
+        ("-(width - Intercept * 2) / 4 == -1e-3", "width = 2 * Intercept + 0.004"),
+    ]:
+        assert_allclose(model.test(hypothesis)["statistic"], theirs.f_test(meant).fvalue)
+    for hypothesis in ("widht = 0", "width > 0", "width * width = 1", "1 / width = 1"):
+        with pytest.raises(ValueError, match=r"Cannot read.*Intercept, width"):
+            model.test(hypothesis)
+    columns = pd.DataFrame(crabs[["width", "color"]].to_numpy())
+    numbered = jaxglm.Model.from_arrays(columns, crabs.weight, "gaussian")
+    assert_allclose(numbered.test("`1` = 0")["pvalue"], numbered.pvalue["1"])
+    with pytest.raises(ValueError, match="which are Intercept, `0`, `1`"):
+        numbered.test("1 = 0")
     with pytest.raises(ValueError, match="not independent"):
         model.test("width = 0, 2 * width = 0")
     assert np.isnan(model.robust(cluster="has_satellite").test(np.eye(6)[1:4])["pvalue"])

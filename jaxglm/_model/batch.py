@@ -9,6 +9,7 @@ import pandas as pd
 
 from jaxglm._model import deviance_tests, estimability, prediction, wald
 from jaxglm._model.covariance import Covariance, Sandwich, model_based
+from jaxglm._model.hypothesis import constraints
 from jaxglm._model.model import Model
 from jaxglm._model.responses import BatchState, is_matrix, matching, own_offset
 from jaxglm._model.results import Results
@@ -151,7 +152,7 @@ class ModelBatch(Results[pd.Series, pd.DataFrame]):
         """
         state, names = self._state, self._sample.names
         require_wald(state, "test()")
-        matrix, target = wald.constraints(hypothesis, names)
+        matrix, target = constraints(hypothesis, names)
 
         def block(at: slice) -> dict[str, Any]:
             fit = state.fits(at)

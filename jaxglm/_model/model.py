@@ -15,6 +15,7 @@ from jaxglm._model import deviance_tests, plots, prediction, wald
 from jaxglm._model.covariance import Covariance, Sandwich, cluster_codes, model_based
 from jaxglm._model.diagnostics import Diagnostics
 from jaxglm._model.estimability import warn_if_not_estimable
+from jaxglm._model.hypothesis import constraints
 from jaxglm._model.margins import effects
 from jaxglm._model.profile import profile_limits
 from jaxglm._model.resamples import ModelBootstrap
@@ -232,7 +233,7 @@ class Model(Diagnostics):
         >>> crab_model.test("width = 0.3").round(3).to_dict()
         {'estimate': 0.197, 'se': 0.102, 'statistic': 3.758, 'df': 1.0, 'pvalue': 0.053}
         """
-        matrix, target = wald.constraints(hypothesis, self._state.sample.names)
+        matrix, target = constraints(hypothesis, self._state.sample.names)
         result = wald.wald_test(matrix, target, self.fit, self._covariance("test()").root)
         return pd.Series(result, dtype=float).drop("log_pvalue")
 

@@ -1,13 +1,9 @@
-"""Inference from a covariance matrix: tables and linear hypotheses."""
+"""Inference from a covariance matrix: tables and tests."""
 
-import re
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from formulaic.errors import FormulaicError
-from formulaic.utils.constraints import LinearConstraints
 
 from jaxglm._model.state import State
 from jaxglm._model.tails import tail_probability
@@ -27,31 +23,6 @@ def wald_table(state: State, estimate: Any, se: Any, index: Any, level: float) -
     columns, margin = wald_columns(estimate, se, state.fit.df_test), state.critical(level) * se
     del columns["log_pvalue"]
     return pd.DataFrame(columns | {"lower": estimate - margin, "upper": estimate + margin}, index)
-
-
-def constraints(hypothesis: Any, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """The matrix L and the vector c of a hypothesis L coef = c."""
-    if isinstance(hypothesis, list) and hypothesis and all(isinstance(h, str) for h in hypothesis):
-        hypothesis = ", ".join(hypothesis)
-    spec, aliases = hypothesis, list(names)
-    if isinstance(hypothesis, str):
-        # Names such as C(a)[T.<1] or a:b are no expressions, so they are swapped for plain ones.
-        aliases = [f"_{j}_" for j in range(len(names))]
-        alias = dict(zip(names, aliases, strict=True))
-        pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
-        spec = re.sub(rf"`?(?<![\w.])({pattern})(?![\w.\[(:])`?", lambda m: alias[m[1]], hypothesis)
-        spec = spec.replace("==", "=")
-    try:
-        parsed = LinearConstraints.from_spec(spec, aliases)
-    except (FormulaicError, KeyError, ValueError, RuntimeError, SyntaxError):
-        raise ValueError(
-            f"Cannot read {hypothesis!r} as linear equations in the coefficients, which are "
-            f"{', '.join(names[:30])}{', ...' * (len(names) > 30)}."
-        ) from None
-    matrix = np.asarray(parsed.constraint_matrix, float)
-    if np.linalg.matrix_rank(matrix) < len(matrix):
-        raise ValueError(f"The equations in {hypothesis!r} are not independent.")
-    return matrix, np.asarray(parsed.constraint_values, float)
 
 
 def wald_test(matrix: np.ndarray, target: np.ndarray, fit: Fit, root: np.ndarray) -> dict[str, Any]:
