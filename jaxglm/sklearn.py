@@ -208,7 +208,7 @@ class GLMClassifier(ClassifierMixin, _Estimator):
             )
         self.classes_, codes = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
-            raise ValueError(f"`y` needs two classes, but has only one class, {y[0]!r}.")
+            raise ValueError(f"`y` needs two classes, but has only one class, {y[0]}.")
         self._fit(X, codes, "binomial", sample_weight)
         self.coef_, self.intercept_ = self.coef_[None], np.array([self.intercept_])
         return self

@@ -171,6 +171,15 @@ def test_odd_names_own_functions_and_r_idioms(data):
     assert_allclose(pickle.loads(pickle.dumps(model)).predict(data), model.fitted)
 
 
+def test_rows_without_trials_are_absent(data):
+    some = data.assign(yes=data.y * (data.group != "a"), no=data.grade * (data.group != "a"))
+    model = glm("cbind(yes, no) ~ group", some, "binomial")
+    alone = glm("cbind(yes, no) ~ group", some[some.group != "a"], "binomial")
+    assert_same_model(model, alone)
+    pd.testing.assert_series_equal(model.residuals("response"), alone.residuals("response"))
+    assert "rows with zero weight" in model.summary()
+
+
 def test_summary_names_the_success_and_escapes_html(data):
     marked = data.assign(y=np.where(data.y, "<b>", "&"), group=data.group + "<script>")
     summary = glm("y ~ group", marked, "binomial").summary()
@@ -190,12 +199,15 @@ def test_offsets_are_never_left_out_of_predictions(data):
         by_name.predict(data[["x"]])
     with pytest.raises(ValueError, match="needs `offset=`"):
         by_array.predict_conf_int(data)
+    with pytest.raises(ValueError, match=r"not replace the formula's offset\(log\(years\)\)"):
+        glm("count ~ x + offset(log(years))", data, "poisson").predict(data, offset=0)
 
 
-def test_prediction_warns_of_rows_that_an_aliased_fit_cannot_determine(data):
+def test_prediction_warns_of_rows_that_an_aliased_fit_cannot_determine(data, monkeypatch):
     with pytest.warns(FitWarning, match="Aliased.*twice"):
         model = glm("y ~ x + twice", data.assign(twice=2 * data.x), "binomial")
     assert model.predict({"x": [5], "twice": [10]}).notna().all()
+    monkeypatch.delattr("jaxglm._model.sample.run")  # later predictions fit nothing
     with pytest.warns(FitWarning, match="1 of these rows"):
         model.predict({"x": [5, 5], "twice": [10, 9]})
 

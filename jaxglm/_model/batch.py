@@ -225,8 +225,7 @@ class ModelBatch(Results[pd.Series, pd.DataFrame]):
 
     def _new_rows(self, data: Any, offset: Any, exposure: Any) -> NewRows:
         rows = self._sample.new_rows(data, offset, exposure)
-        if self.fit.aliased.any():
-            estimability.warn_if_not_estimable(self._sample, self._sample.aliased, rows.X)
+        estimability.warn_if_not_estimable(self._sample, self.fit.aliased, rows.X)
         return rows
 
     def predict(

@@ -116,9 +116,7 @@ def check_same_rows(one: Sample, other: Sample) -> None:
 
 def check_nested(small: Sample, large: Sample) -> None:
     """Regress a random linear predictor of the small model on the columns of the large one."""
-    spread = small.row_spread
-    coef = np.random.default_rng(0).uniform(1, 2, len(spread)) / np.where(spread > 0, spread, 1)
-    target = small.predictor(small.X, coef) + small.offset - large.offset
+    target = small.predictor(small.X, small.random_coef()) + small.offset - large.offset
     residual = target - large.predictor(large.X, large.regress(target).coef)
     if np.linalg.norm(residual) > 1e-7 * np.linalg.norm(target):
         raise ValueError(

@@ -11,17 +11,6 @@ from jaxglm._status import FitWarning
 _NEGLIGIBLE = 1e-8
 
 
-def null_direction(sample: Sample, aliased: np.ndarray, present: Any = None) -> np.ndarray:
-    """(q,) A random change of the coefficients that leaves the present rows' fit as it is.
-
-    For a batch, `aliased` is `(k, q)` and `present` is `(k, n)`.
-    """
-    spread = sample.row_spread
-    weights = np.random.default_rng(0).uniform(1, 2, len(spread))
-    mixture = np.where(aliased, weights / np.where(spread > 0, spread, 1), 0)
-    return mixture - sample.regress(sample.predictor(sample.X, mixture), present).coef
-
-
 def moved_coefficients(sample: Sample, null: np.ndarray) -> np.ndarray:
     """Which coefficients a null direction changes."""
     sizes = np.abs(null) * sample.row_spread
@@ -36,7 +25,7 @@ def moved_rows(sample: Sample, null: np.ndarray, X: Any) -> np.ndarray:
 
 def warn_if_not_estimable(sample: Sample, aliased: np.ndarray, X: Any) -> None:
     """Dropping an aliased column is harmless only for rows that obey the same dependence."""
-    if aliased.any() and (count := moved_rows(sample, null_direction(sample, aliased), X).sum()):
+    if aliased.any() and (count := moved_rows(sample, sample.null, X).sum()):
         warnings.warn(
             f"{count} of these rows are unlike the training data in an aliased column, so the data "
             "do not determine their predictions. That column is taken to have no effect.",

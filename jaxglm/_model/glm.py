@@ -7,9 +7,9 @@ from jaxglm._families import Family
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import Link
 from jaxglm._model.batch import ModelBatch
+from jaxglm._model.intake import from_formula
 from jaxglm._model.model import Model
 from jaxglm._model.responses import BatchState, Responses, is_matrix
-from jaxglm._model.sample import from_formula
 from jaxglm._model.state import State, options_of
 
 

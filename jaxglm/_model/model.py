@@ -16,10 +16,11 @@ from jaxglm._model.covariance import Covariance, Sandwich, cluster_codes, model_
 from jaxglm._model.diagnostics import Diagnostics
 from jaxglm._model.estimability import warn_if_not_estimable
 from jaxglm._model.hypothesis import constraints
+from jaxglm._model.intake import from_arrays
 from jaxglm._model.margins import effects
 from jaxglm._model.profile import profile_limits
 from jaxglm._model.resamples import ModelBootstrap
-from jaxglm._model.sample import NewRows, from_arrays
+from jaxglm._model.sample import NewRows
 from jaxglm._model.state import State, job_of, options_of, require_wald
 from jaxglm._model.summary import Summary, summarize
 from jaxglm._replicates import describe_resamples

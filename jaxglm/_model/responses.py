@@ -17,8 +17,8 @@ from jaxglm._data import Data
 from jaxglm._fit import run
 from jaxglm._likelihood import Likelihood
 from jaxglm._model.columns import Columns
-from jaxglm._model.estimability import null_direction
-from jaxglm._model.sample import Sample, check_exposure_link, check_rules
+from jaxglm._model.intake import check_exposure_link, check_rules
+from jaxglm._model.sample import Sample
 from jaxglm._model.state import State, job_of
 from jaxglm._result import Fit
 from jaxglm._status import FitWarning, Status
@@ -173,8 +173,8 @@ class BatchState:
             fit = run(job_of(sample, likelihood, data=data, start=first, **options))
             null, present = np.zeros(fit.coef.shape), data.present
             if present.ndim == 2 and (lost := fit.aliased.any(axis=1) & ~present.all(axis=1)).any():
-                null[lost] = null_direction(
-                    sample, fit.aliased[lost] & ~sample.aliased, present[lost]
+                null[lost] = sample.null_direction(
+                    fit.aliased[lost] & ~sample.aliased, present[lost]
                 )
             return fit, checksums, null
 
