@@ -30,6 +30,7 @@ _WARM_UP = 2**18  # rows times fits, from which float32 sweeps repay compiling a
 _LARGE = 2**24  # multiplications in one curvature
 _TYPICAL_RESAMPLES = 2048
 
+_ALONE = {"xla_cpu_prefer_vector_width": 512}
 _compiled = functools.partial(jax.jit, static_argnames="settings")
 
 
@@ -80,18 +81,20 @@ def basis_of(X: Array, present: Array, settings: Settings) -> Basis:
     return shared_basis(matrix, settings.intercept, settings.basis)
 
 
-@_compiled
+@functools.partial(jax.jit, static_argnames="settings", compiler_options=_ALONE)
 def _first_alone(X: Array, problem: Problem, settings: Settings) -> Packed:
     return Packed.of(first_pass(basis_of(X, problem.data.present, settings), problem, settings))
 
 
-@_compiled
 def _first_block(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
     def block(basis: Basis, problem: Problem) -> Estimate:
         fits = jax.vmap(lambda one: first_pass(basis, one, settings), (problem.axes,))(problem)
         return _kept(fits, settings)
 
     return across(settings.mesh, block, (None, problem.axes))(basis, problem)
+
+
+_host_block = _compiled(_first_block, compiler_options=_ALONE)
 
 
 @_compiled
@@ -155,7 +158,7 @@ class Batch:
         )
 
         def first(at: np.ndarray) -> Estimate:
-            return _first_block(self.basis, placed.take(at), settings._replace(mesh=mesh))
+            return _host_block(self.basis, placed.take(at), settings._replace(mesh=mesh))
 
         estimate = map_blocks(first, np.arange(count), settings.lanes * mesh.size)
 

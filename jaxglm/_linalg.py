@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import sequential_vmap
+from jax.custom_batching import custom_vmap, sequential_vmap
 
 from jaxglm._control import cond, fori_loop, while_loop
 from jaxglm._data import Rows
@@ -70,9 +70,10 @@ def _unpack(work: Array) -> tuple[Array, Array]:
     return jnp.where(index[:, None] < index, work, index[:, None] == index), jnp.diagonal(work)
 
 
+@custom_vmap
 def _by_columns(gram: Array, least: Array) -> Array:
-    """U above the diagonal, and the pivots on it."""
-    index = jnp.arange(len(gram))
+    """U above the diagonal, and the pivots on it. Any further axes are other matrices."""
+    index = jnp.arange(len(gram)).reshape(-1, *[1] * (least.ndim - 1))
 
     def step(j: Array, work: Array) -> Array:
         # Above row j, `work` holds U; from row j down, what remains to be eliminated.
@@ -85,6 +86,16 @@ def _by_columns(gram: Array, least: Array) -> Array:
         return jnp.where(index > j, updated, work)
 
     return fori_loop(len(gram), step, gram)
+
+
+@_by_columns.def_vmap
+def _(size: int, batched: list[bool], *arguments: Array) -> tuple[Array, bool]:
+    """With the lanes last, where they fill the SIMD vectors that a short row cannot."""
+    lanes_last = (
+        jnp.moveaxis(x if has_lanes else jnp.broadcast_to(x, (size, *x.shape)), 0, -1)
+        for x, has_lanes in zip(arguments, batched, strict=True)
+    )
+    return jnp.moveaxis(_by_columns(*lanes_last), -1, 0), True
 
 
 def _by_panels(gram: Array, least: Array) -> Array:
