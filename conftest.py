@@ -47,6 +47,22 @@ def _names_for_examples(doctest_namespace, crabs):
     doctest_namespace.update(crabs=crabs, crab_model=crab_model)
 
 
+@pytest.fixture
+def compiled():
+    """The names of the programs that are compiled during a test."""
+    import jax
+
+    names = []
+
+    def record(event, duration, fun_name=None, **_):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(record)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(record)
+
+
 @pytest.fixture(autouse=True)
 def _close_figures():
     yield

@@ -1,6 +1,5 @@
 """`bootstrap`: refit a GLM to many resamples of its rows."""
 
-import contextlib
 import operator
 import warnings
 from typing import Any
@@ -17,7 +16,7 @@ from jaxglm._fit import run
 from jaxglm._inputs import prepare, working_dtype
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import Link
-from jaxglm._precision import host_scope, libraries, standard_promotion
+from jaxglm._precision import libraries, standard_promotion
 from jaxglm._problem import Job, Problem
 from jaxglm._random import key_words
 from jaxglm._replicates import Bootstrap, Plan, describe_resamples
@@ -113,7 +112,7 @@ def resample(
     _check_clusters(cluster, strata, present)
     if job.on_host and is_traced((key, cluster, strata)):
         job = job.in_jax(working_dtype(job.X.dtype, job.X))
-    with host_scope() if job.on_host else contextlib.nullcontext():
+    with job.scope():
         shared = key_words(key), _arrange(n, present, cluster, strata)
     shared = jax.tree.map(np.asarray, shared) if job.on_host else shared
     plan = Plan(job, fit or run(job), shared[0], shared[1], kind)

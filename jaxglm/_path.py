@@ -1,6 +1,5 @@
 """`path`: elastic net fits along a sequence of penalties, with cross-validation."""
 
-import contextlib
 import functools
 import operator
 import warnings
@@ -26,7 +25,6 @@ from jaxglm._likelihood import Likelihood
 from jaxglm._links import Link
 from jaxglm._path_result import Path, describe_path
 from jaxglm._penalties import ElasticNet
-from jaxglm._precision import host_scope, standard_promotion
 from jaxglm._problem import Job, Problem
 from jaxglm._random import key_words
 from jaxglm._scoring import Fisher
@@ -92,7 +90,7 @@ def path(
     )
     if job.n_fits is not None:
         raise ValueError("A path is for one response: `y` and the weights must have shape (n,).")
-    with host_scope() if job.on_host else contextlib.nullcontext(), standard_promotion():
+    with job.scope():
         held_out = _folds(folds, key, job)
         if job.on_host:
             X = X.tocsc() if is_sparse(X) else np.asarray(X)

@@ -1,5 +1,7 @@
 """What goes into one fit, and what comes out of it."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -16,7 +18,7 @@ from jaxglm._firth import Leverages
 from jaxglm._likelihood import Likelihood
 from jaxglm._objective import Form, Objective, Summary
 from jaxglm._penalties import ElasticNet, Firth, Shrinkage
-from jaxglm._precision import dot
+from jaxglm._precision import dot, host_scope, standard_promotion
 from jaxglm._resampling import Resampler
 from jaxglm._scoring import Fisher
 from jaxglm._status import Status
@@ -120,6 +122,12 @@ class Job(Record):
         return self.X.shape[0], self.X.shape[1] + self.intercept + (
             self.problem.candidate is not None
         )
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """The JAX settings under which to compute with this job's arrays."""
+        with host_scope() if self.on_host else standard_promotion():
+            yield
 
     def changed(self, **changes: Any) -> "Job":
         return self._replace(problem=self.problem._replace(**changes))

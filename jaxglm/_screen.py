@@ -1,6 +1,5 @@
 """`screen`: test each of many candidate columns beside the same covariates."""
 
-import contextlib
 import warnings
 from typing import Any
 
@@ -19,7 +18,7 @@ from jaxglm._inputs import prepare
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import Link
 from jaxglm._penalties import Firth
-from jaxglm._precision import host_scope, libraries, standard_promotion
+from jaxglm._precision import libraries
 from jaxglm._problem import Estimate, Job, rows_of
 from jaxglm._result import Fit
 from jaxglm._score_test import Null, score_test
@@ -133,7 +132,7 @@ def screen(
             'two deviances. Use float64, or test="wald" or "score".'
         )
     null = run(job.changed(candidate=None))
-    with host_scope() if job.on_host else contextlib.nullcontext(), standard_promotion():
+    with job.scope():
         result = _scores(job, null) if test == "score" else _fits(job, null, test)
     if not is_traced(result):
         trouble = [f"In the fit without candidates: {text}" for text in describe(null)]

@@ -129,6 +129,8 @@ class Slots:
         return self
 
     def toarray(self) -> np.ndarray:
+        if any(slot.n_codes > self.shape[0] for slot in self.slots):
+            return self.sparse().toarray("F")  # the tables below would be larger than the result
         dense = np.zeros(self.shape, order="F")
         for table, codes, values in self.slots:
             columns, places = np.unique(table.columns, return_inverse=True)

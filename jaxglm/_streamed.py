@@ -1,5 +1,6 @@
 """A model matrix that stays where the caller has it, and is read a chunk of rows at a time."""
 
+import mmap
 from typing import Any, Self
 
 import jax
@@ -49,11 +50,15 @@ class Strided(Source):
         # Begin at the aligned address just before X. That is on the same page, and is never used.
         first = flat.ctypes.data % ALIGNMENT // flat.itemsize
         before = as_strided(flat, (2,), (-first * flat.itemsize,))[1:]
-        memory = as_strided(before, (first + flat.size,), flat.strides, writeable=False)
+        # Run past the end too, within its page, lest each address compile its own program.
+        room = -(flat.ctypes.data + flat.nbytes) % mmap.PAGESIZE // flat.itemsize
+        length = flat.size + min(ALIGNMENT // flat.itemsize, first + room)
+        memory = as_strided(before, (length,), flat.strides, writeable=False)
         return Strided(X.shape, np.dtype(dtype), memory, np.int64(first), by_rows)
 
     def array(self) -> np.ndarray:
-        return self.memory[self.first :].reshape(self.shape, order="C" if self.by_rows else "F")
+        flat = self.memory[self.first :][: self.shape[0] * self.shape[1]]
+        return flat.reshape(self.shape, order="C" if self.by_rows else "F")
 
     def _slices(self, starts: Array, size: int) -> Array:
         return jax.vmap(lambda i: lax.dynamic_slice_in_dim(self.memory, self.first + i, size))(

@@ -1,5 +1,7 @@
 """What a model offers beyond the stored R cases, against statsmodels and direct computation."""
 
+import dataclasses
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -107,6 +109,34 @@ def test_margins_against_statsmodels_and_predictions(crabs):
     assert_allclose(margins["width"], np.mean(slope * model.fitted * (1 - model.fitted)), rtol=1e-6)
     change = model.predict(crabs.assign(spine=3)) - model.predict(crabs.assign(spine=1))
     assert_allclose(margins["spine[T.3]"], change.mean())
+
+
+def test_margins_errors_through_interactions(crabs):
+    model = glm("has_satellite ~ log(weight) * C(spine) + C(color)", crabs, "binomial")
+
+    def effects(coef):
+        moved = jaxglm.Model(dataclasses.replace(model._state, fit=model.fit._replace(coef=coef)))
+
+        def mean(**values):
+            return moved.predict(crabs.assign(**values)).mean()
+
+        slope = (mean(weight=crabs.weight + 1e-4) - mean(weight=crabs.weight - 1e-4)) / 2e-4
+        return np.array([slope, mean(spine=3) - mean(spine=1), mean(color=2) - mean(color=1)])
+
+    coef = model.fit.coef
+    steps = 1e-5 * np.eye(len(coef))
+    jacobian = np.array([effects(coef + step) - effects(coef - step) for step in steps]).T / 2e-5
+    margins = model.margins().loc[["weight", "spine[T.3]", "color[T.2]"]]
+    assert_allclose(margins["estimate"], effects(coef), rtol=1e-5)
+    assert_allclose(margins["se"] ** 2, np.diag(jacobian @ model.fit.cov @ jacobian.T), rtol=1e-4)
+
+
+def test_an_aliased_variable_has_no_marginal_effect_to_report(crabs):
+    with pytest.warns(jaxglm.FitWarning, match="Aliased"):
+        model = glm(
+            "has_satellite ~ width + inches", crabs.assign(inches=crabs.width / 2.54), "binomial"
+        )
+    assert model.margins().isna().all(axis=1).to_dict() == {"width": False, "inches": True}
 
 
 def test_separation_leaves_likelihood_inference_standing():

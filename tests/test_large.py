@@ -1,5 +1,7 @@
 """Large single fits, whose X is read in place and whose start comes from a subsample."""
 
+import mmap
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -26,6 +28,16 @@ def assert_optimal(fit, X, y):
 def test_a_mapped_matrix_in_either_order(order, tmp_path):
     np.save(tmp_path / "X.npy", np.asarray(X, order=order))
     assert_optimal(jaxglm.fit(np.load(tmp_path / "X.npy", mmap_mode="r"), y, "poisson"), X, y)
+
+
+def test_the_address_of_a_matrix_causes_no_new_compilation(compiled):
+    memory = np.frombuffer(mmap.mmap(-1, X.nbytes + 64))
+    for start in range(8):
+        moved = memory[start:][: X.size].reshape(X.shape)
+        moved[:] = X
+        compiled.clear()
+        assert_optimal(jaxglm.fit(moved, y, "poisson"), X, y)
+        assert start == 0 or compiled == []
 
 
 def test_sorted_rows_and_a_column_that_a_subsample_misses():

@@ -336,20 +336,6 @@ def test_a_term_that_pools_rows_cannot_be_carried_to_new_ones(data, term):
             use()
 
 
-@pytest.fixture
-def compiled():
-    """The names of the programs that are compiled during a test."""
-    names = []
-
-    def record(event, duration, fun_name=None, **_):
-        if event.endswith("backend_compile_duration"):
-            names.append(fun_name)
-
-    jax.monitoring.register_event_duration_secs_listener(record)
-    yield names
-    jax.monitoring.unregister_event_duration_listener(record)
-
-
 def test_exploring_a_small_table_compiles_little(data, compiled):
     # No other test has this link, so none has compiled its programs.
     link = jaxglm.Link.from_cdf(lambda eta: jax.nn.sigmoid(2 * eta))
@@ -381,3 +367,8 @@ def test_from_arrays(data):
     holders = [HOLDERS[name](swapped) for name in ("polars", "arrow", "lists")]
     for new in (swapped, *holders, data[["x", "age"]].to_numpy()):
         assert_allclose(model.predict(new, exposure=data.years.to_numpy()), plain.fitted)
+
+
+def test_a_dict_of_series_is_matched_by_label(data):
+    shuffled = {"y": data.y, "x": data.x[::-1]}
+    assert_allclose(glm("y ~ x", shuffled, "binomial").coef, glm("y ~ x", data, "binomial").coef)

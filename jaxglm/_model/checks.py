@@ -55,21 +55,21 @@ def variance_inflation(state: State) -> pd.DataFrame:
     kept = [j for term in sample.terms for j in term.columns if not fit.aliased[j]]
     root = fit.root / np.linalg.norm(fit.root, axis=1, keepdims=True).clip(1e-300)
 
-    def log_det(columns: list[int]) -> float:
-        return float(2 * np.log(np.linalg.svd(root[columns], compute_uv=False)).sum())
+    # A term's factor is the product of its determinants in the correlations and in their inverse.
+    unknown, inverse = np.isnan(fit.se[kept]).any(), np.zeros_like(root)
+    if not unknown:
+        inverse[kept] = np.linalg.pinv(root[kept], rtol=0).T
+
+    def log_det(rows: np.ndarray) -> float:
+        return float(2 * np.log(np.linalg.svd(rows, compute_uv=False)).sum())
 
     rows = {}
     for term in sample.terms:
-        own, others = (
-            [j for j in term.columns if j in kept],
-            [j for j in kept if j not in term.columns],
-        )
-        if len(own) < len(term.columns):
+        own = term.columns
+        if fit.aliased[own].any():
             inflation = np.inf
-        elif np.isnan(fit.se[kept]).any():
-            inflation = np.nan
         else:
-            inflation = np.exp(log_det(own) + log_det(others) - log_det(kept))
+            inflation = np.nan if unknown else np.exp(log_det(root[own]) + log_det(inverse[own]))
         df = len(term.columns)
         rows[term.name] = {"vif": inflation, "df": df, "se_factor": inflation ** (0.5 / df)}
     return pd.DataFrame.from_dict(rows, "index", columns=["vif", "df", "se_factor"]).rename_axis(

@@ -183,9 +183,13 @@ class Formula:
             )
         return self.encode(frame) if slots is None else slots
 
-    def encode(self, frame: pd.DataFrame) -> Slots:
-        """The model matrix of rows with no missing values, less the intercept."""
-        return self._materialize(self._spec, frame, True).__wrapped__
+    def encode(self, frame: pd.DataFrame, terms: list[Term] | None = None) -> Slots:
+        """The columns of some terms, or of all but the intercept, for rows that are complete."""
+        spec = self._spec
+        if terms is not None:
+            names = {term.name for term in terms}
+            spec = spec.subset([term for term in spec.terms if str(term) in names])
+        return self._materialize(spec, frame, True).__wrapped__
 
     def pooling(self, frame: pd.DataFrame) -> str | None:
         """An expression that changes when a training row is alone, as x - x.mean() does."""

@@ -1,91 +1,132 @@
-"""Average marginal effects."""
+"""Average marginal effects.
+
+Changing a variable changes only the columns of the terms that use it, so only those are encoded.
+"""
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from jax import Array
 
-from jaxglm._calculus import with_curvature
-from jaxglm._elementwise import on_host
-from jaxglm._links import Link
+from jaxglm._model.formula import Term
 from jaxglm._model.matrix import dense, difference
-from jaxglm._model.sample import Sample
+from jaxglm._model.prediction import means
 from jaxglm._model.state import State
 
-Effect = tuple[str, float, np.ndarray]  # its name, its value, and its gradient in the coefficients
+_STEP = re.compile(r"[<>]|[=!]=|//|floor|ceil|round")
 
 
-def inverse_with_slopes(link: Link, eta: Array) -> tuple[Array, Array, Array]:
-    return with_curvature(link.inverse, eta)
+class Effect(NamedTuple):
+    name: str
+    estimate: float
+    gradient: np.ndarray  # (q,) in the coefficients
 
 
-def variables(sample: Sample) -> pd.DataFrame:
-    """The predictors as the user knows them, on the rows used."""
-    if sample.formula is None or sample.frame is None:
-        return pd.DataFrame(dense(sample.X), columns=sample.names[sample.intercept :])
-    return sample.frame
+class _Variable(NamedTuple):
+    name: str
+    terms: list[Term]  # that use it
+    alone: bool  # whether those use no other variable
+
+    @property
+    def columns(self) -> list[int]:
+        return [column for term in self.terms for column in term.columns]
 
 
-def levels_of(sample: Sample, name: str, column: pd.Series) -> list[object] | None:
-    """The values of a variable that acts as a factor; None for a numeric one."""
-    declared = re.compile(rf"C\(\s*`?{re.escape(name)}`?\s*[,)]")
-    factors = [] if sample.formula is None else sample.formula.levels
-    if column.dtype.kind in "iuf" and not any(map(declared.match, factors)):
-        return None
-    return list(pd.factorize(column, sort=True)[1])
+class Margins:
+    """The effects of a model's variables on its average mean, with any offset held fixed."""
 
+    def __init__(self, state: State) -> None:
+        self.sample, self.fit, self.eta = state.sample, state.fit, state.eta
+        trials = self.sample.data.trials
+        share = self.sample.repeats * (1 if trials is None else trials)
+        self.share = share / share.sum()
+        _, slope, curvature = means(self.fit.link, self.eta)
+        self.slope, self.curvature = self.share * slope, self.share * curvature
+        self.bend = self.sample.transposed_times(self.sample.X, self.curvature)
 
-def effects(state: State) -> Iterator[Effect]:
-    sample, coef, link = state.sample, state.fit.coef, state.fit.link
-    frame, formula = variables(sample), sample.formula
-    share = sample.repeats * (1 if sample.data.trials is None else sample.data.trials)
-    share = share / share.sum()
+    def __iter__(self) -> Iterator[Effect]:
+        for variable in self._variables():
+            unknown = self.fit.aliased[variable.columns].all()
+            for name, estimate, gradient in self._effects(variable):
+                blank = np.nan if unknown else 0
+                yield Effect(name, estimate + blank, gradient + blank)
 
-    def with_value(name: str, values: object) -> Any:
-        changed = frame.copy(deep=False)
-        changed[name] = values
-        return sample.encode(changed)
+    def _variables(self) -> list[_Variable]:
+        formula, terms = self.sample.formula, self.sample.terms
+        if formula is None:
+            return [_Variable(term.name, [term], True) for term in terms]
+        reads = {t.name: {name for x in t.factors for name in formula.uses[x]} for t in terms}
+        users = {name: [t for t in terms if name in reads[t.name]] for name in formula.variables}
+        return [
+            _Variable(name, some, all(len(reads[term.name]) == 1 for term in some))
+            for name, some in users.items()
+            if some
+        ]
 
-    def average(name: str, level: object) -> tuple[float, np.ndarray]:
-        X = with_value(name, pd.Series([level], dtype=frame[name].dtype).repeat(len(frame)).array)
-        mean, slope, _ = on_host(
-            inverse_with_slopes, link, sample.predictor(X, coef) + sample.offset
-        )
-        return share @ mean, sample.transposed_times(X, share * slope)
+    def _effects(self, variable: _Variable) -> list[Effect]:
+        name, formula = variable.name, self.sample.formula
+        if formula is None:
+            return [self._linear(variable)]
+        if (levels := self.sample.levels_of(name)) is not None:
+            return self._contrasts(variable, levels)
+        uses = {x for term in variable.terms for x in term.factors if name in formula.uses[x]}
+        if [term.name for term in variable.terms] == [name]:
+            return [self._linear(variable)]
+        if any(x in formula.levels or _STEP.search(x) for x in uses):  # a step has no derivative
+            return [Effect(name, np.nan, self.fit.coef * np.nan)]
+        return [self._derivative(variable)]
 
-    _, slope, curvature = on_host(inverse_with_slopes, link, state.eta)
-    for name, column in frame.items():
-        name = str(name)
-        uses = (
-            [name] if formula is None else [e for e, used in formula.uses.items() if name in used]
-        )
-        if all(expression.startswith("offset(") for expression in uses):
-            continue
-        if (levels := levels_of(sample, name, column)) is not None:
-            base, base_gradient = average(name, levels[0])
-            for level in levels[1:]:
-                mean, gradient = average(name, level)
-                yield f"{name}[T.{level}]", mean - base, gradient - base_gradient
-            continue
-        stepwise = formula is not None and any(e in formula.levels or _STEP.search(e) for e in uses)
-        if stepwise:  # a step has no derivative
-            yield name, np.nan, coef * np.nan
-            continue
+    def _encoded(self, variable: _Variable, values: Any, rows: Any = slice(None)) -> Any:
+        """The variable's columns, with other values in some rows."""
+        changed = self.sample.variables.iloc[rows].copy(deep=False)
+        changed[variable.name] = values
+        return self.sample.encode(changed.reset_index(drop=True), variable.terms)
+
+    def _linear(self, variable: _Variable) -> Effect:
+        """For a number that is a column itself, and enters no other."""
+        (column,) = variable.columns
+        coef, slope = self.fit.coef[column], self.slope.sum()
+        gradient = coef * self.bend
+        gradient[column] += slope
+        return Effect(variable.name, coef * slope, gradient)
+
+    def _derivative(self, variable: _Variable) -> Effect:
         # The columns are differentiated numerically, since a formula may call any function. The
         # steps stay within the data, where splines and logarithms are defined.
-        x = column.to_numpy(float)
+        x = self.sample.variables[variable.name].to_numpy(float)
         step = 1e-5 * (np.minimum(x.std(), np.abs(x)) if x.min() > 0 or x.max() < 0 else x.std())
         down, up = np.maximum(x - step, x.min()), np.minimum(x + step, x.max())
-        change = difference(with_value(name, up), with_value(name, down))
+        change = difference(self._encoded(variable, up), self._encoded(variable, down))
         with np.errstate(invalid="ignore", divide="ignore"):
-            weight = share / (up - down)
-            rise = change @ coef[sample.intercept :]
-            direct = np.append([0.0] * sample.intercept, (weight * slope) @ change)
-            gradient = direct + sample.transposed_times(sample.X, weight * curvature * rise)
-            yield name, float(weight * slope @ rise), gradient
+            rate = change @ self.fit.coef[variable.columns] / (up - down)
+            gradient = self.sample.transposed_times(self.sample.X, self.curvature * rate)
+            gradient[variable.columns] += (self.slope / (up - down)) @ change
+        return Effect(variable.name, self.slope @ rate, gradient)
 
+    def _contrasts(self, variable: _Variable, levels: Any) -> list[Effect]:
+        """From the first level to each other one."""
+        sample, columns, n = self.sample, variable.columns, len(self.eta)
+        values = pd.Series(levels, dtype=sample.variables[variable.name].dtype).array
+        if variable.alone:  # then every row at a level is the same, and one stands for all
+            table = dense(self._encoded(variable, values, np.zeros(len(levels), int)))
+            at_levels: Any = table[:, None]
+        else:
+            at_levels = (self._encoded(variable, values[np.full(n, i)]) for i in range(len(levels)))
+        own = np.zeros(len(self.fit.coef))
+        own[columns] = self.fit.coef[columns]
+        rest = self.eta - sample.predictor(sample.X, own)
 
-_STEP = re.compile(r"[<>]|[=!]=|//|floor|ceil|round")
+        def average(encoded: Any) -> tuple[float, np.ndarray]:
+            mean, slope, _ = means(self.fit.link, rest + encoded @ own[columns])
+            pull = self.share * slope
+            gradient = sample.transposed_times(sample.X, pull)
+            gradient[columns] = (pull.sum(keepdims=True) if variable.alone else pull) @ encoded
+            return self.share @ mean, gradient
+
+        (base, base_gradient), *others = map(average, at_levels)
+        return [
+            Effect(f"{variable.name}[T.{level}]", mean - base, gradient - base_gradient)
+            for level, (mean, gradient) in zip(levels[1:], others, strict=True)
+        ]

@@ -17,7 +17,7 @@ from jaxglm._model.diagnostics import Diagnostics
 from jaxglm._model.estimability import warn_if_not_estimable
 from jaxglm._model.hypothesis import constraints
 from jaxglm._model.intake import from_arrays
-from jaxglm._model.margins import effects
+from jaxglm._model.margins import Margins
 from jaxglm._model.profile import profile_limits
 from jaxglm._model.resamples import ModelBootstrap
 from jaxglm._model.sample import NewRows
@@ -298,17 +298,17 @@ class Model(Diagnostics):
         """Average marginal effects on the mean, with delta-method errors; columns as in `table`.
 
         A numeric variable gets its derivative through every term that uses it. A factor or a
-        boolean gets the change from its first level to each other one.
+        boolean gets the change from its first level to each other one. Any offset is held fixed.
 
         >>> crab_model.margins().loc["width", ["estimate", "se"]].round(3).tolist()
         [0.095, 0.014]
         """
-        root, found = self._covariance("margins()").root, list(effects(self._state))
-        gradients = np.reshape([effect[2] for effect in found], (-1, len(self.fit.coef)))
+        root, found = self._covariance("margins()").root, list(Margins(self._state))
+        gradients = np.reshape([effect.gradient for effect in found], (-1, len(self.fit.coef)))
         unknown = (gradients != 0) @ (np.isnan(self.fit.se) & ~self.fit.aliased)
         se = np.where(unknown, np.nan, np.linalg.norm(gradients @ root, axis=1))
-        estimates = np.array([effect[1] for effect in found])
-        return wald.wald_table(self._state, estimates, se, [effect[0] for effect in found], level)
+        estimates = np.array([effect.estimate for effect in found])
+        return wald.wald_table(self._state, estimates, se, [effect.name for effect in found], level)
 
     def plot_curve(
         self,

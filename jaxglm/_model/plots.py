@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from jaxglm._model.margins import levels_of, variables
 from jaxglm._model.residuals import has_distribution, residuals
 from jaxglm._model.state import State
 from jaxglm._plotting import axes, literal, pyplot
@@ -77,15 +76,15 @@ def curve(
     ax: Any,
 ) -> Any:
     """`band(X, offset)` gives the fitted mean with its limits."""
-    sample, frame = state.sample, variables(state.sample)
+    sample, frame = state.sample, state.sample.variables
     for wanted in (name, *at):
         if wanted not in frame:
             raise ValueError(f"{wanted!r} is not a variable of the model: {', '.join(frame)}.")
-    levels = levels_of(sample, name, frame[name])
+    levels = sample.levels_of(name)
     x = frame[name]
     grid = pd.DataFrame({name: np.linspace(x.min(), x.max(), 200) if levels is None else levels})
     for other, column in frame.drop(columns=name).items():
-        numeric = levels_of(sample, str(other), column) is None
+        numeric = sample.levels_of(str(other)) is None
         typical = np.average(column, weights=sample.repeats) if numeric else column.mode().iloc[0]
         grid[other] = at.get(str(other), typical)
     # The points are moved to the same offset as the curve, where the link allows that.

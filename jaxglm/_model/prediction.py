@@ -5,14 +5,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxglm._calculus import with_curvature
 from jaxglm._elementwise import on_host
 from jaxglm._links import Link
 from jaxglm._model.covariance import Covariance
-from jaxglm._model.margins import inverse_with_slopes
 from jaxglm._model.matrix import row_variances
 from jaxglm._model.sample import NewRows, Sample
 from jaxglm._model.state import State, per_fit
 from jaxglm._result import Fit, check_scale
+
+
+def means(link: Link, eta: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The means, and their first two derivatives in the linear predictor."""
+    return on_host(_inverse_with_slopes, link, eta)
+
+
+def _inverse_with_slopes(link: Link, eta: Any) -> Any:
+    return with_curvature(link.inverse, eta)
 
 
 def predict(sample: Sample, fit: Fit, X: Any, offset: Any, scale: str) -> np.ndarray:
@@ -35,7 +44,7 @@ def interval(
         se = np.where(sample.predictor(abs(X), unknown) > 0, np.nan, se)
     ends = eta + np.array([[-1], [1]]) * state.critical(level) * se
     if scale == "response":
-        eta, slope, _ = on_host(inverse_with_slopes, fit.link, eta)
+        eta, slope, _ = means(fit.link, eta)
         se, ends = (
             se * np.abs(slope),
             np.sort(on_host(_valid_mean, state.fitted_likelihood, ends), axis=0),

@@ -1,5 +1,6 @@
 """The rows that a model is fitted to, and new rows in the same encoding."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -141,8 +142,23 @@ class Sample:
             frame=None if self.frame is None else self.frame[kept].reset_index(drop=True),
         )
 
-    def encode(self, frame: pd.DataFrame) -> Any:
-        """The model matrix for other values of the variables."""
+    @cached_property
+    def variables(self) -> pd.DataFrame:
+        """The predictors as the user knows them, on the rows used."""
+        if self.formula is None or self.frame is None:
+            return pd.DataFrame(matrix.dense(self.X), columns=self.names[self.intercept :])
+        return self.frame
+
+    def levels_of(self, name: str) -> list[object] | None:
+        """The values of a variable that acts as a factor; None for a numeric one."""
+        declared = re.compile(rf"C\(\s*`?{re.escape(name)}`?\s*[,)]")
+        column, factors = self.variables[name], self.formula.levels if self.formula else []
+        if column.dtype.kind in "iuf" and not any(map(declared.match, factors)):
+            return None
+        return list(pd.factorize(column, sort=True)[1])
+
+    def encode(self, frame: pd.DataFrame, terms: list[Term] | None = None) -> Any:
+        """The model matrix, or the columns of some terms, for other values of the variables."""
         if self.formula is None:
             return frame.to_numpy(float)
         if self._pooling:
@@ -150,7 +166,7 @@ class Sample:
                 f"`{self._pooling}` depends on the other rows, so it would mean something else for "
                 "new values. Use center() or scale(), or compute it as a column of the data."
             )
-        return self.formula.encode(frame).compact()
+        return self.formula.encode(frame, terms).compact()
 
     @cached_property
     def _pooling(self) -> str | None:

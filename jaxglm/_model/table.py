@@ -95,8 +95,12 @@ def _joined(data: Mapping[Any, Any]) -> pd.DataFrame:
     labels = {name: x.index for name, x in data.items() if isinstance(x, pd.Series)}
     index = next(iter(labels.values()), pd.RangeIndex(max(sizes.values(), default=1)))
     for name, other in labels.items():
-        if not other.equals(index):
+        if other.equals(index):
+            continue
+        # Labels can put Series in one order, but do not say which of those an array is in.
+        if len(labels) < len(sizes) or not (index.is_unique and index.isin(other).all()):
             raise _labelled_differently(name)
+        columns[name] = data[name].reindex(index)
     return pd.DataFrame(columns | {name: columns[name].set_axis(index) for name in sizes}, index)
 
 
