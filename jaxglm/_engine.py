@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 from jaxglm._basis import Basis, scaled, shared_basis
 from jaxglm._batching import blocking, map_blocks, repair_lanes, scan_blocks
@@ -65,9 +66,19 @@ def settings_for(job: Job) -> Settings:
     if sharded := not job.on_host and is_sharded(job):
         # Pieces of an axis that is split between devices would have to be gathered.
         lanes, chunk, large = lanes if resampling else count, 0, False
-    lean = resampling or problem.candidate is not None
     return Settings(
-        job.intercept, basis, warm_up, large, chunk, lanes, lean, covariance, form, sharded
+        intercept=job.intercept,
+        basis=basis,
+        warm_up=warm_up,
+        large=large,
+        # It sends a few more fits to the second pass, which a small host job may never compile.
+        by_slope=warm_up or large or not (job.on_host or descent),
+        chunk=chunk,
+        lanes=lanes,
+        lean=resampling or problem.candidate is not None,
+        covariance=covariance,
+        form=form,
+        sharded=sharded,
     )
 
 
@@ -183,7 +194,7 @@ def _solve_traced(job: Job) -> Estimate:
 
 
 def _differentiable_passes(job: Job) -> Estimate:
-    estimate = _passes(lax.stop_gradient(job))
+    estimate = (_passes if job.n_fits else _single)(lax.stop_gradient(job))
     X = jnp.where(jnp.isfinite(job.X), job.X, 0)
 
     def attach(estimate: Estimate, problem: Problem) -> Estimate:
@@ -197,6 +208,7 @@ def _differentiable_passes(job: Job) -> Estimate:
     return jax.vmap(attach, (0, job.problem.axes))(estimate, job.problem)
 
 
+@jax.jit
 def _passes(job: Job) -> Estimate:
     X, problem, settings = job.X, job.problem, settings_for(job)
     present = problem.data.present_in_any()
@@ -214,3 +226,20 @@ def _passes(job: Job) -> Estimate:
         lambda at: _first_block(basis, problem.take(at), settings), job.n_fits, settings.lanes
     )
     return jax.vmap(finish, (0, problem.axes))(first, problem)
+
+
+_single = custom_vmap(_passes)
+
+
+@_single.def_vmap
+@standard_promotion()
+def _(size: int, batched: list[Job], job: Job) -> tuple[Estimate, Estimate]:
+    """A caller's long `vmap` on one X is a batch: it shares a basis, and goes in blocks."""
+    (mapped,) = batched
+    agree = jax.tree.map(lambda b, axis: b == (axis == 0), mapped.problem, job.problem.axes)
+    shares_X = not mapped.X and all(jax.tree.leaves(agree))
+    if shares_X and size > blocking(job.X.shape[0], job.shape[1], size).lanes:
+        estimate = _passes(job._replace(n_fits=size))
+    else:
+        estimate = jax.vmap(_passes, (jax.tree.map(lambda b: 0 if b else None, mapped),))(job)
+    return estimate, jax.tree.map(lambda _: True, estimate)

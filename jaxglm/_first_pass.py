@@ -52,7 +52,7 @@ def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
         basis.radius if problem.net is None or settings.warm_up else None,
         shrinkage=problem.shrinkage(design, rows, basis.scale, settings.intercept),
         # On a convex loss the check at the end proves the optimum, however the steps were judged.
-        by_slope=settings.warm_up and likelihood.is_convex,
+        by_slope=settings.by_slope and likelihood.is_convex,
         form=settings.form,
     )
     search = problem.search(objective, nobs)

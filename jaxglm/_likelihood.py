@@ -150,6 +150,5 @@ class Likelihood(Record):
             down, up = dragged[0] | (down & ~dragged[1]), dragged[1] | (up & ~dragged[0])
         ends = self.ends(y)
         signs = jnp.where(jnp.isinf(ends), jnp.sign(ends), 0)
-        return jnp.where(down, lowest, highest), jnp.where(
-            down, signs[0], jnp.where(up, signs[1], 0)
-        )
+        sign = jnp.where(down, signs[0], jnp.where(up, signs[1], 0))
+        return jnp.where(down, lowest, highest).astype(y.dtype), sign

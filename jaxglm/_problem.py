@@ -149,6 +149,7 @@ class Settings(NamedTuple):
     basis: Literal["plain", "centred", "orthonormal"]  # of the first pass
     warm_up: bool = False  # whether its early sweeps are in float32
     large: bool = False  # whether it is one fit, whose curvature is dear enough to use sparingly
+    by_slope: bool = False  # whether steps on a convex loss may be judged without its value
     chunk: int = 0  # rows per piece of a sweep
     lanes: int = 1  # fits per block
     lean: bool = False  # whether only the coefficients and their standard errors are wanted

@@ -35,10 +35,10 @@ def test_callers_vmap_and_jit_give_the_same_fits_and_statuses():
         assert_same_fit(fit, quiet_fit(X, Y[:, j], "poisson", weights=weights[:, j]), j)
 
 
-def test_batch_of_several_blocks_under_jit():
+def test_a_long_vmap_is_a_batch_of_several_blocks():
     X, Y, weights = mixed_batch(2100)
     with jax.enable_x64(True):
-        fit = jax.jit(lambda X, Y, w: jaxglm.fit(X, Y, "poisson", weights=w))(X, Y, weights)
+        fit = jax.vmap(lambda y, w: jaxglm.fit(X, y, "poisson", weights=w), 1)(Y, weights)
     for j in (0, 1, 3, 11, 12, 2099):
         assert_same_fit(fit, quiet_fit(X, Y[:, j], "poisson", weights=weights[:, j]), j)
 
@@ -73,6 +73,17 @@ def test_float32_converges_on_calendar_years(family):
     narrow = jaxglm.fit(X, y, family, dtype="float32")
     assert type(narrow.coef) is np.ndarray
     assert_array_equal(narrow.coef, fit.coef)
+
+
+@pytest.mark.parametrize(("family", "link"), [("binomial", "log"), ("negative_binomial", "log")])
+def test_float32_arrays_stay_float32_when_x64_is_on(family, link):
+    def everything(X, y):
+        fit = jaxglm.fit(X, y, family, link=link)
+        return fit, fit.pvalue, fit.predict(X)
+
+    with jax.enable_x64(True):
+        results = jax.eval_shape(everything, jnp.ones((9, 2), "float32"), jnp.ones(9, "float32"))
+    assert {x.dtype.name for x in jax.tree.leaves(results)} == {"float32", "int32", "bool"}
 
 
 def test_float32_says_when_it_is_too_coarse():
