@@ -20,6 +20,7 @@ T = TypeVar("T")
 _CACHED_ENTRIES = 2**16  # rows times fits in one piece of a sweep, for a CPU's cache
 _BLOCK_ENTRIES = 2**20  # any array of a block has at most twice this many entries
 _LIVE_ARRAYS = 32  # more than a block holds at once
+_HEAVY_ENTRIES = 96  # what a search for theta costs, in rows, however few there are
 _MAX_THREADS = 32
 _DEVICE_THREADS = 3  # one block runs while another is copied in and another out
 _LANES = 64  # enough fits for a matrix product to run near full speed
@@ -40,8 +41,9 @@ def blocking(n: int, q: int, count: int, heavy: bool = False) -> Blocking:
     `heavy` fits hold twice as many arrays at once.
     """
     piece, block = _capacity()
-    lanes = power_of_two(max(_LANES // (1 + heavy), piece // 2 // max(n, q * q)))
-    lanes = min(lanes, power_of_two(block // max(n, q * q)), max(power_of_two(count), 4))
+    entries = max(n, q * q, _HEAVY_ENTRIES * heavy)
+    lanes = power_of_two(max(_LANES // (1 + heavy), piece // 2 // entries))
+    lanes = min(lanes, power_of_two(block // entries), max(power_of_two(count), 4))
     return Blocking(lanes, max(256, piece // max(lanes, q)))
 
 
