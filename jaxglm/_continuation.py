@@ -4,6 +4,7 @@ Of a wide X, a block sees only the columns that are in the model or are close to
 other that its fits turn out to need is added, and the block is fitted again.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -16,9 +17,10 @@ from jaxglm._basis import Basis
 from jaxglm._batching import power_of_two
 from jaxglm._engine import Batch, settings_for, solve
 from jaxglm._objective import Form, Objective
+from jaxglm._penalties import ElasticNet
 from jaxglm._problem import Estimate, Job, Problem, Settings
 
-_LANES = 16
+_LANES = 20  # alphas in a block
 _NARROWEST = 256  # columns in a working set
 
 
@@ -79,7 +81,7 @@ class Continuation:
         job = job._replace(n_fits=_LANES)
         settings: Settings = settings_for(job)
         form: Form = "operator" if settings.form == "operator" else "matrix"
-        lanes = min(settings.lanes, _LANES)
+        lanes = math.ceil(_LANES / math.ceil(_LANES / settings.lanes))  # in equal parts
         return Batch(job, settings._replace(lean=True, covariance=False, form=form, lanes=lanes))
 
     def null(self) -> Point:
@@ -100,52 +102,70 @@ class Continuation:
 
     def fit(self, problem: Problem, alphas: np.ndarray, start: Point) -> Point:
         """For falling `alphas`, from the fit at a larger one."""
-        blocks = []
-        for first in range(0, len(alphas), _LANES):
-            some = alphas[first : first + _LANES]
-            filled = np.pad(some, (0, _LANES - len(some)), "edge")
-            block = self._block(problem, filled, start)
-            blocks.append(jax.tree.map(lambda x, some=some: x[: len(some)], block))
-            start = jax.tree.map(lambda x: x[-1:], block)
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *blocks)
+        filled = np.pad(alphas, (0, -len(alphas) % _LANES), "edge").reshape(-1, _LANES)
+        blocks, guess = [], np.tile(np.nan_to_num(start.coef), (_LANES, 1))
+        for i, some in enumerate(filled):
+            if blocks:
+                start = jax.tree.map(lambda x: x[-1:], blocks[-1])
+                guess = _extrapolated(filled[i - 1], np.nan_to_num(blocks[-1].coef), some)
+            blocks.append(self._block(problem, some, start, guess))
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(alphas)], *blocks)
 
-    def _block(self, problem: Problem, alphas: np.ndarray, start: Point) -> Point:
-        job, net = self.job, problem.net
+    def _block(
+        self, problem: Problem, alphas: np.ndarray, start: Point, guess: np.ndarray
+    ) -> Point:
+        """The fits at `alphas`, on a working set of columns that grows until it is enough."""
+        (n, q), net = self.job.shape, problem.net
         assert net is not None
-        coef, q, first = np.nan_to_num(start.coef[0]), job.shape[1], int(job.intercept)
-        problem = problem._replace(penalty=net._replace(alpha=alphas), start=coef)
-        if q <= 2 * _NARROWEST or not net.has_l1:
-            return Point.of(self.whole.solve(problem, _LANES))
+        coef, bars = np.nan_to_num(start.coef[0]), alphas * net.l1_ratio
 
-        def nearness(points: Point) -> np.ndarray:
-            found = thresholds(
-                self.whole.basis, problem._replace(penalty=net), points, job.intercept
-            )
-            return np.nan_to_num(np.asarray(found), nan=np.inf)
-
-        needed, closest = coef != 0, nearness(start)[0]
-        # Most columns that will enter are past the block's least penalty already.
-        count = needed.sum() + min(
-            (closest > alphas[-1] * net.l1_ratio).sum() // 4, job.shape[0] // 8
-        )
-        needed |= np.isinf(closest)
-        expanded = np.tile(coef, (_LANES, 1))
-        while (width := power_of_two(max(int(count), int(needed.sum()) + 1, _NARROWEST))) < q / 2:
-            chosen = np.sort(np.argsort(-np.where(needed, np.inf, closest), stable=True)[:width])
-            columns = chosen[first:] - first
-            factor = None if net.factor is None else net.factor[columns]
-            part = job._replace(X=held(self.X[:, columns], job.X.dtype, batch=True))
-            batch, penalty = self._batch(part), net._replace(alpha=alphas, factor=factor)
+        def fitted(batch: Batch, columns: Any, penalty: ElasticNet) -> Point:
             # Fits that start together share their first curvature, if they need one.
-            guess = expanded[:, chosen] if batch.settings.form == "operator" else coef[chosen]
-            points = Point.of(batch.solve(problem._replace(penalty=penalty, start=guess), _LANES))
-            expanded = np.zeros((_LANES, q), coef.dtype)
-            expanded[:, chosen] = points.coef
-            points = points._replace(coef=expanded)
-            closest = (nearness(points) / (alphas[:, None] * net.l1_ratio)).max(axis=0)
-            closest[chosen] = np.minimum(closest[chosen], 1)
-            if not (closest > 1).any():
-                return points
-            # Each round keeps every column that an earlier one has used, so the rounds end.
-            needed |= expanded.any(axis=0) | (closest > 1)
-        return Point.of(self.whole.solve(problem, _LANES))
+            first = guess[:, columns] if batch.settings.form == "operator" else coef[columns]
+            some = problem._replace(penalty=penalty._replace(alpha=alphas), start=first)
+            return Point.of(batch.solve(some, _LANES))
+
+        if q > 2 * _NARROWEST and net.has_l1:
+            pull = self._pull(problem, start)[0]
+            # Most columns that will enter are past the block's least penalty already.
+            expected = np.count_nonzero(coef) + min((pull > bars[-1]).sum() // 4, n // 8)
+            needed = (coef != 0) | np.isinf(pull)
+            while (size := power_of_two(int(max(expected, needed.sum() + 1, _NARROWEST)))) < q / 2:
+                chosen = np.sort(np.argsort(-np.where(needed, np.inf, pull), stable=True)[:size])
+                points = fitted(*self._narrowed(chosen, net))
+                guess = np.zeros_like(guess)
+                guess[:, chosen] = points.coef
+                points = points._replace(coef=guess)
+                pull = (self._pull(problem, points) / bars[:, None]).max(axis=0)
+                pull[chosen] = np.minimum(pull[chosen], 1)
+                if not (pull > 1).any():
+                    return points
+                # Each round keeps every column that an earlier one has used, so the rounds end.
+                needed |= guess.any(axis=0) | (pull > 1)
+        return fitted(self.whole, slice(None), net)
+
+    def _narrowed(self, chosen: np.ndarray, net: Any) -> tuple[Batch, np.ndarray, ElasticNet]:
+        """The batch and the penalty for some coefficients, which include any intercept."""
+        job = self.job
+        columns = chosen[int(job.intercept) :] - job.intercept
+        batch = self._batch(job._replace(X=held(self.X[:, columns], job.X.dtype, batch=True)))
+        return (
+            batch,
+            chosen,
+            net._replace(factor=None if net.factor is None else net.factor[columns]),
+        )
+
+    def _pull(self, problem: Problem, points: Point) -> np.ndarray:
+        """(k, q) The `thresholds`, infinite for a free column."""
+        found = thresholds(self.whole.basis, problem, points, self.job.intercept)
+        return np.nan_to_num(np.asarray(found), nan=np.inf, posinf=np.inf)
+
+
+def _extrapolated(known: np.ndarray, coef: np.ndarray, alphas: np.ndarray) -> np.ndarray:
+    """(k, q) Starts at `alphas`, on the line in log alpha through two of the `known` fits."""
+    middle, last = coef[_LANES // 2], coef[-1]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        reach = np.log(alphas / known[-1]) / np.log(known[-1] / known[_LANES // 2])
+    # Far beyond the known fits, or from equal alphas, the line says nothing.
+    guess = last + np.where(reach <= 3, reach, 0)[:, None] * (last - middle)
+    return np.where(guess * last > 0, guess, 0).astype(coef.dtype)

@@ -76,6 +76,7 @@ class Operator(Root):
         design, weights = cast((objective.design, weights / heaviest), jnp.float32)
 
         def product(v: Array) -> Array:
+            # Not `gram_times`, whose chunks are too short for the products of a wide X.
             image = design.rmatvec(weights * design.matvec(cast(v / _largest(v), jnp.float32)))
             return image.astype(v.dtype) * heaviest * _largest(v) + l2 * v
 
