@@ -43,8 +43,7 @@ def limits(
     low, high, centre = tail, 1 - tail, estimate[..., None, :]
     with np.errstate(all="ignore"):
         if method == "bca":
-            below = ((replicates < centre) + (replicates == centre) / 2).mean(axis=-2)
-            unknown = xp.isnan(replicates).mean(axis=-2)
+            below, unknown = _share_below(replicates - centre), xp.isnan(replicates).mean(axis=-2)
 
             def corrected(probability: Any, below: Any) -> Any:
                 bias = special.ndtri(below)
@@ -63,6 +62,19 @@ def limits(
         if errors is not None and method == "studentized":
             lower, upper = estimate - upper * errors[0], estimate - lower * errors[0]
     return xp.where(xp.isfinite(estimate)[..., None], xp.stack([lower, upper], axis=-1), np.nan)
+
+
+def _share_below(errors: Any) -> Any:
+    """Over the second-last axis, the share that is negative, with half of the ties.
+
+    With discrete data many resamples have the original estimate, but only to rounding.
+    """
+    xp, _ = libraries(errors)
+    spread = xp.where(xp.isfinite(errors), abs(errors), np.nan)
+    # A quantile, which a few wild replicates do not move.
+    usual = _quantile(spread, xp.full_like(errors[..., 0, :], 0.75), 0)[..., None, :]
+    tied = spread <= xp.finfo(errors.dtype).eps ** (1 / 3) * usual
+    return xp.where(tied, 0.5, errors < 0).mean(axis=-2)
 
 
 def _quantile(values: Any, probability: Any, unknown: float) -> Any:

@@ -256,3 +256,13 @@ def test_a_model_with_cluster_errors_resamples_its_clusters(crabs):
     model, groups = jaxglm.glm("has_satellite ~ width", crabs, "binomial"), np.arange(173) // 4
     inherited = model.robust(cluster=groups).bootstrap(key=0)
     assert_array_equal(inherited.coef, model.bootstrap(key=0, cluster=groups).coef)
+
+
+@pytest.mark.parametrize("first", [3, 4, 5, 6])
+def test_bca_counts_half_of_the_replicates_that_tie_with_the_estimate(first):
+    # The mean of 0s and 1s is discrete, and a refit reproduces a tied value only to rounding.
+    values = 1.0 * (np.arange(40) < first)
+    ours = bootstrap(np.empty((40, 0)), values, "gaussian", key=0)
+    exact = type("Result", (), {"bootstrap_distribution": np.round(ours.coef[:, 0] * 40) / 40})
+    theirs = stats.bootstrap((values,), np.mean, n_resamples=0, bootstrap_result=exact)
+    assert_allclose(ours.conf_int()[0], theirs.confidence_interval, atol=1e-9)
