@@ -40,15 +40,40 @@ def acceleration(job: Job, aliased: Array, gradients: Array) -> Array:
     slopes = likelihood.expansion(outcomes, jnp.broadcast_to(eta, outcomes.shape))[1]
     scores = jnp.where(counts > 0, -slopes * rows.weights / counts.sum(axis=0), 0)
 
-    def one(gradient: Array) -> Array:
-        values = scores * matrix.design.matvec(dot(root, dot(gradient / matrix.scale, root)))
+    def influence(direction: Array) -> tuple[Array, Array]:
+        """The units' values, centred in their strata, and how many individuals have each."""
+        values = scores * matrix.design.matvec(dot(root, direction))
         if units.clustered:
             values, sizes = units.totals((counts * values)[0])[None], (units.size > 0)[None] * 1.0
         else:
             values, sizes = jax.vmap(units.totals)(values), jax.vmap(units.totals)(counts)
         total, size = (units.stratum_totals(x.sum(axis=0)) for x in (sizes * values, sizes))
-        values = jnp.where(sizes > 0, values - total / size, 0)
-        values /= jnp.abs(values).max()
-        return jnp.nan_to_num((sizes * values**3).sum() / (sizes * values**2).sum() ** 1.5 / 6)
+        return jnp.where(sizes > 0, values - total / size, 0).ravel(), sizes.ravel()
 
-    return lax.map(one, gradients.astype(X.dtype))
+    def moments(direction: Array) -> tuple[Array, Array]:
+        values, sizes = influence(direction)
+        values /= jnp.abs(values).max()
+        return (sizes * values**2).sum(), (sizes * values**3).sum()
+
+    directions = dot(gradients.astype(X.dtype) / matrix.scale, root)
+    m, q = directions.shape
+    if m <= q * q:
+        second, third = lax.map(moments, directions)
+    else:
+        values, sizes = lax.map(influence, jnp.eye(q, dtype=X.dtype))
+        second, third = _mixed_moments(directions, values, sizes[0])
+    return jnp.nan_to_num(third / second**1.5 / 6)
+
+
+def _mixed_moments(mixtures: Array, values: Array, sizes: Array) -> tuple[Array, Array]:
+    """Sums of squares and cubes of each row of `mixtures @ values`, each on a scale of its own.
+
+    The `(m, n)` product is never formed, so a prediction for every row does not cost n squared.
+    """
+    mixtures /= jnp.abs(mixtures).max(axis=1, keepdims=True)
+    values /= jnp.abs(values).max()
+
+    def squares(weights: Array) -> Array:
+        return (dot(mixtures, dot(values * weights, values.T)) * mixtures).sum(axis=1)
+
+    return squares(sizes), (lax.map(squares, sizes * values) * mixtures.T).sum(axis=0)

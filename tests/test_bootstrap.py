@@ -266,3 +266,10 @@ def test_bca_counts_half_of_the_replicates_that_tie_with_the_estimate(first):
     exact = type("Result", (), {"bootstrap_distribution": np.round(ours.coef[:, 0] * 40) / 40})
     theirs = stats.bootstrap((values,), np.mean, n_resamples=0, bootstrap_result=exact)
     assert_allclose(ours.conf_int()[0], theirs.confidence_interval, atol=1e-9)
+
+
+def test_acceleration_of_many_functions_is_that_of_each():
+    plan = bootstrap(X, y, "poisson", key=0, n_resamples=200, cluster=GROUP).plan
+    gradients = np.r_[np.random.default_rng(0).normal(size=(19, 4)), np.zeros((1, 4))]
+    wanted = np.concatenate([plan.acceleration(part) for part in np.split(gradients, 5)])
+    assert_allclose(plan.acceleration(gradients), wanted, atol=1e-12)
