@@ -273,3 +273,16 @@ def test_acceleration_of_many_functions_is_that_of_each():
     gradients = np.r_[np.random.default_rng(0).normal(size=(19, 4)), np.zeros((1, 4))]
     wanted = np.concatenate([plan.acceleration(part) for part in np.split(gradients, 5)])
     assert_allclose(plan.acceleration(gradients), wanted, atol=1e-12)
+
+
+def test_values_of_a_function_are_matched_by_label(crabs):
+    resamples = jaxglm.glm("has_satellite ~ width", crabs, "binomial").bootstrap(key=0)
+    centre = resamples.estimate
+    wanted = resamples.table(function=lambda b: b - centre)
+    for shuffled in (
+        lambda b: (b - centre).sort_values(),
+        lambda b: {**(b - centre).sort_values()},
+    ):
+        assert_allclose(resamples.table(function=shuffled), wanted)
+    with pytest.raises(ValueError, match="same labels"):
+        resamples.table(function=lambda b: b[b > 0.4])

@@ -149,41 +149,20 @@ class ModelBootstrap:
         if function is None:
             return estimate, coef, np.eye(len(estimate))
 
+        first, point, se = function(estimate.copy()), estimate.to_numpy(), self._state.fit.se
+        labels = pd.Series(first).index if isinstance(first, dict | pd.Series) else None
+
         def at(values: np.ndarray) -> np.ndarray:
             with np.errstate(all="ignore"):
-                value = function(pd.Series(values, estimate.index))
-            return np.asarray(
-                list(value.values()) if isinstance(value, dict) else value, float
-            ).ravel()
+                return _in_order(function(pd.Series(values, estimate.index, copy=True)), labels)
 
-        def replicate(values: np.ndarray) -> np.ndarray:
-            diverged = np.isinf(values)
-            if not diverged.any():
-                return at(values)
-            # The limit counts only if it is the same however fast each coefficient diverges.
-            found = [
-                at(np.where(diverged, np.sign(values) * _FAR * unit * speed * far, values))
-                for speed in (np.ones(len(values)), *(1 + 1e3 * np.eye(len(values))[diverged]))
-                for far in (1, 1e3)
-            ]
-            nearer, further = np.array(found[0::2]), np.array(found[1::2])
-            with np.errstate(all="ignore"):
-                growing = np.abs(further) > 2 * np.abs(nearer) + 1e-300
-                ends = np.where(growing, np.sign(further) * np.inf, further)
-                agree = np.isclose(ends, ends[0], rtol=1e-3, atol=1e-3 * np.abs(centre)).all(axis=0)
-            return np.where(agree, ends[0], np.nan)
-
-        first, point = function(estimate), estimate.to_numpy()
-        labels = pd.Series(first).index if isinstance(first, dict | pd.Series) else None
-        se = self._state.fit.se
-        unit, centre = (
-            np.where(se > 0, se, np.maximum(np.abs(np.nan_to_num(point)), 1e-8)),
-            at(point),
-        )
+        centre = at(point)
+        unit = np.where(se > 0, se, np.maximum(np.abs(np.nan_to_num(point)), 1e-8))
+        replicates = [_limit(at, b, unit, centre) if np.isinf(b).any() else at(b) for b in coef]
         # Small steps, since near an ill-conditioned fit the coefficients' effects largely cancel.
         steps = np.diag(1e-6 * unit)
         gradients = np.transpose([(at(point + h) - at(point - h)) / (2 * h.sum()) for h in steps])
-        return pd.Series(centre, labels), np.array([replicate(b) for b in coef]), gradients
+        return pd.Series(centre, labels), np.array(replicates), gradients
 
     def plot(
         self, function: Function | None = None, level: float = 0.95, method: str | None = None
@@ -207,3 +186,30 @@ class ModelBootstrap:
             hidden = "" if finite.all() else f"{np.mean(~finite):.1%} infinite or failed"
             ax.set(title=literal(name), xlabel=hidden, yticks=[])
         return figure
+
+
+def _in_order(value: Any, labels: pd.Index | None) -> np.ndarray:
+    """(m,) What a function returned, in the order of the labels that it gave for the estimate."""
+    if labels is not None and not (isinstance(value, pd.Series) and value.index.equals(labels)):
+        named = dict(value.items())
+        if named.keys() != set(labels):
+            raise ValueError("`function` must give the same labels for every resample.")
+        value = [named[label] for label in labels]
+    return np.asarray(value, float).ravel()
+
+
+def _limit(
+    f: Callable[[np.ndarray], np.ndarray], coef: np.ndarray, unit: np.ndarray, centre: np.ndarray
+) -> np.ndarray:
+    """(m,) `f` at infinite coefficients; NaN if it depends on how fast each of them diverges."""
+    diverged = np.isinf(coef)
+    speeds = np.ones(len(coef)), *(1 + 1e3 * np.eye(len(coef))[diverged])
+    points = [np.sign(coef) * _FAR * unit * speed for speed in speeds]
+    nearer, further = (
+        np.array([f(np.where(diverged, far * point, coef)) for point in points]) for far in (1, 1e3)
+    )
+    with np.errstate(all="ignore"):
+        growing = np.abs(further) > 2 * np.abs(nearer) + 1e-300
+        ends = np.where(growing, np.sign(further) * np.inf, further)
+        agree = np.isclose(ends, ends[0], rtol=1e-3, atol=1e-3 * np.abs(centre)).all(axis=0)
+    return np.where(agree, ends[0], np.nan)
