@@ -1,7 +1,6 @@
 """Links and families made from a single function."""
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -17,19 +16,20 @@ from jaxglm._control import fori_loop
 from jaxglm._families import Family
 from jaxglm._links import Link, Mean
 from jaxglm._precision import host_scope
-from jaxglm._tree import select, static
+from jaxglm._tree import is_traced, select, static
 
 Function = Callable[..., Array]
 Interval = tuple[float, float]
 
 _REAL: Interval = (-math.inf, math.inf)
 _DOMAINS = (_REAL, (0.0, math.inf), (-math.inf, 0.0))
+# Each can be squared, as in x / sqrt(1 + x^2), which an overflow would bend back to zero.
 _PROBES = np.array(
-    [1e-300, 1e-100, 1e-30, 1e-6, 0.01, 0.1, 0.3, 1, 2, 5, 30, 600, 1e30, 1e100, 1e300]
+    [1e-150, 1e-100, 1e-30, 1e-6, 0.01, 0.1, 0.3, 1, 2, 5, 30, 600, 1e30, 1e100, 1e150]
 )
 
 
-def _probe(f: Function, domain: Interval) -> np.ndarray:
+def _probe(f: Function, domain: Interval, *parameters: Any) -> np.ndarray:
     """The values of `f` across a domain, in order, which are NaN only where they overflow."""
     lowest, highest = domain
     x = np.concatenate([-_PROBES[::-1], _PROBES])
@@ -38,18 +38,19 @@ def _probe(f: Function, domain: Interval) -> np.ndarray:
         x = x[(lowest < x) & (x < highest)]
     try:
         with host_scope():
-            values = np.asarray(jax.jit(f)(x))
-    except jax.errors.JAXTypeError as error:
+            values = np.asarray(jax.jit(f)(x, *parameters))
+    except (TypeError, ValueError) as error:
         raise ValueError(
-            "The function must be written with jax.numpy, and must not close over traced values."
+            "The function must be elementwise and written with jax.numpy, and must not close over "
+            "traced values or over an array with a value for each row."
         ) from error
     moderate = (np.abs(x) > 1e-7) & (np.abs(x) < 10)
     return values * np.nan if np.isnan(values[moderate]).any() else values
 
 
-def _range_of(f: Function, domain: Interval) -> tuple[Interval, bool] | None:
+def _range_of(f: Function, domain: Interval, *parameters: Any) -> tuple[Interval, bool] | None:
     """The interval that a monotone function covers, and whether it rises; None if it is not one."""
-    values = _probe(f, domain)
+    values = _probe(f, domain, *parameters)
     # Past an overflow, a formula such as exp(x) / (1 + exp(x)) gives NaN.
     values = values[~np.isnan(values)]
     pairs = [
@@ -136,8 +137,12 @@ def _(primals: tuple[CustomLink, Array], tangents: tuple[CustomLink, Array]) -> 
     return eta, jnp.where(inside, (tangents[1] - shift) / slope, 0)
 
 
+def _candidates(domain: Interval | None) -> tuple[Interval, ...]:
+    return _DOMAINS if domain is None else ((float(domain[0]), float(domain[1])),)
+
+
 def link_from_inverse(h: Function, domain: Interval | None = None) -> CustomLink:
-    for candidate in _DOMAINS if domain is None else [(float(domain[0]), float(domain[1]))]:
+    for candidate in _candidates(domain):
         if found := _range_of(h, candidate):
             means, rises = found
             symmetric = candidate == _REAL and means == (0, 1) and rises and _is_symmetric(h)
@@ -153,14 +158,23 @@ def _is_symmetric(h: Function) -> bool:
 
 
 def link_from_cdf(cdf: Function, parameters: tuple[Any, ...]) -> CustomLink:
-    if parameters:
-        return CustomLink(function=cdf, parameters=parameters)
-    link = link_from_inverse(cdf)
-    if link.means != (0, 1) or not link.rises:
-        raise ValueError(
-            f"A distribution function rises from 0 to 1, but this covers {link.means}."
-        )
-    return link
+    if not parameters:
+        link = link_from_inverse(cdf)
+        if link.means != (0, 1) or not link.rises:
+            raise _not_a_cdf(link.means, link.rises)
+        return link
+    # Only its direction is checked: the parameters may bound its support, or keep it from 0 or 1.
+    found = None if is_traced(parameters) else _range_of(cdf, _REAL, *parameters)
+    if found and not found[1]:
+        raise _not_a_cdf(*found)
+    return CustomLink(function=cdf, parameters=parameters)
+
+
+def _not_a_cdf(means: Interval, rises: bool) -> ValueError:
+    start, end = means if rises else means[::-1]
+    return ValueError(
+        f"A distribution function rises from 0 to 1, but this goes from {start:g} to {end:g}."
+    )
 
 
 class _NaturalMean(NamedTuple):
@@ -256,7 +270,7 @@ def _finite(theta: Array, y: Array) -> Array:
 def family_from_cumulant(
     b: Function, normalizer: Function | None, has_dispersion: bool, domain: Interval | None
 ) -> CumulantFamily:
-    for candidate in _DOMAINS if domain is None else [(float(domain[0]), float(domain[1]))]:
+    for candidate in _candidates(domain):
         found = _range_of(_Derivative(b), candidate)
         if found and found[1] and not np.isnan(_probe(b, candidate)).all():
             break
@@ -268,9 +282,7 @@ def family_from_cumulant(
         """Whether the loss of a response at this end of the means has a finite limit."""
         if math.isinf(y):
             return False
-        values = _probe(functools.partial(lambda y, theta: b(theta) - y * theta, y), candidate)[
-            ::side
-        ]
+        values = _probe(lambda theta: b(theta) - y * theta, candidate)[::side]
         return bool(np.abs(values[np.isfinite(values)][:2]).max() < 50)
 
     closed = attained(link.means[0], 1), attained(link.means[1], -1)

@@ -62,3 +62,21 @@ def test_in_batches_formulas_and_the_bootstrap(crabs):
         jaxglm.bootstrap(X, Y[:, 0], f, key=0, n_resamples=50) for f in (POISSON, "poisson")
     )
     assert_allclose(ours.conf_int(), theirs.conf_int())
+
+
+def test_formulas_that_square_their_argument_keep_the_whole_line():
+    squareplus = Link.from_inverse(lambda eta: (eta + jnp.sqrt(eta**2 + 4)) / 2)
+    assert (squareplus.domain, squareplus.means) == ((-np.inf, np.inf), (0, np.inf))
+    student = Link.from_cdf(lambda eta: 0.5 + eta / jnp.sqrt(2 + eta**2) / 2)
+    assert_allclose(student(0.975), 4.302653, rtol=1e-5)
+
+
+def test_unusable_functions_are_refused_at_once():
+    with pytest.raises(ValueError, match="from 0 to 1, but this goes from 1 to 0"):
+        Link.from_cdf(lambda eta, scale: stats.norm.sf(eta / scale), 2.0)
+    with pytest.raises(ValueError, match=r"jax\.numpy"):
+        Link.from_cdf(lambda eta, scale: np.tanh(eta / scale), 2.0)
+    with pytest.raises(ValueError, match="elementwise"):
+        Link.from_inverse(lambda eta: jax.nn.sigmoid(eta) ** np.arange(60))
+    guessing = Link.from_cdf(lambda eta, rate: rate + (1 - rate) * jax.nn.sigmoid(eta), 0.5)
+    assert_allclose(guessing.inverse(0.0), 0.75)
