@@ -6,8 +6,9 @@ import mpmath as mp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 
-from jaxglm import Family, Link, NegativeBinomial, Tweedie
+from jaxglm import Family, Link, NegativeBinomial, Tweedie, nll
 from jaxglm._calculus import log, log1p, stirling_error, with_curvature
 from jaxglm._likelihood import Likelihood
 from jaxglm._wald import log_pvalue
@@ -140,3 +141,21 @@ def test_log_pvalues_hold_far_past_underflow(xp):
     normal = [float(mp.log(2 * mp.ncdf(-v))) for v in t[1:-2]]
     assert_allclose(log_pvalue(xp.asarray(t[1:-2]), None), normal, rtol=1e-9)
     assert_allclose(log_pvalue(xp.asarray(t[1:-2]), xp.asarray(1e9)), normal, rtol=1e-5)
+
+
+def test_nll_takes_arguments_by_row_and_by_response_as_fit_does():
+    eta, y, w = np.zeros((3, 2)), np.arange(6).reshape(3, 2), np.array([1.0, 2.0, 3.0])
+    theta, mu = np.array([1.0, 2.0]), np.exp(w)[:, None]
+    wanted = -w[:, None] * stats.nbinom.logpmf(y, theta, theta / (theta + mu))
+    assert_allclose(nll(eta, y, NegativeBinomial([1, 2]), weights=w, offset=w), wanted)
+    by_response = nll(eta, y, NegativeBinomial(theta), offset=theta)
+    assert_allclose(by_response, -stats.nbinom.logpmf(y, theta, theta / (theta + np.exp(theta))))
+    with pytest.warns(UserWarning, match=r"`weights` .* rows or .* columns"):
+        nll(eta[:2], y[:2], NegativeBinomial(theta), weights=w[:2])
+    with pytest.raises(ValueError, match=r"`theta` has shape \(2,\)"):
+        nll(eta[:, :1], y[:, :1], NegativeBinomial(theta))
+    with pytest.raises(ValueError, match=r"row 2, column 1 is -1"):
+        nll(eta, 4 - y, "poisson")
+    with pytest.raises(ValueError, match="`dispersion` must be positive"):
+        nll(eta, y, "quasipoisson", dispersion=-1)
+    assert np.isnan(nll(jnp.zeros(1), 2, "quasipoisson", dispersion=-1))
