@@ -211,3 +211,18 @@ def test_log_pvalues_do_not_underflow(df):
         wanted = mpmath.betainc(df_test / 2, df / 2, 0, df_test / (df_test + x), regularized=True)
         found = tail_probability(x, df, df_test).log_pvalue
         assert_allclose(found, float(mpmath.log(wanted)), rtol=1e-10)
+
+
+def test_a_missing_response_is_fitted_at_its_own_exposure(data, counts, holes):
+    size = counts * 0 + np.random.default_rng(2).uniform(1, 2, counts.shape)
+    batch = glm(RIGHT, data, "poisson", responses=holes, exposure=size)
+    alone = glm(f"myc ~ {RIGHT}", data.join(holes), "poisson", exposure=size.myc)
+    assert_allclose(batch.fitted["myc"], alone.predict(data, exposure=size.myc).dropna())
+
+
+def test_a_change_of_sign_in_the_responses_is_noticed(data, counts):
+    values = counts.to_numpy(float, copy=True)
+    batch = glm(RIGHT, data, "gaussian", responses=values)
+    values[:2, 1] *= -1
+    with pytest.raises(ValueError, match="response 1 have changed"):
+        batch.robust()

@@ -110,7 +110,9 @@ class Responses:
         own = {name: columns.read(at)[rows].T for name, columns in self.columns.items()}
         missing = np.logical_or.reduce([np.isnan(values) for values in own.values()])
         if incomplete := missing.any():
-            own = {name: np.where(missing, np.nan, values) for name, values in own.items()}
+            # One kind of NaN, for the checksums. A missing response keeps its offset, to predict.
+            gaps = {name: np.isnan(values) for name, values in own.items()} | {"y": missing}
+            own = {name: np.where(gaps[name], np.nan, values) for name, values in own.items()}
         checksums = np.column_stack([_checksum(own[name]) for name in sorted(own)])
         data = shared._replace(**{name: x for name, x in own.items() if name != "exposure"})
         if own.keys() & {"offset", "exposure"}:
@@ -149,7 +151,8 @@ def _zero_where(mask: np.ndarray, values: Any) -> Any:
 def _checksum(values: np.ndarray) -> np.ndarray:
     """Of each row. Integer sums do not depend on their order, and so not on the memory layout."""
     multipliers = np.random.default_rng(0).integers(2**64, size=values.shape[1], dtype=np.uint64)
-    return np.einsum("kn,n->k", values.view(np.uint64), multipliers | 1)
+    # With the bytes reversed, since a product loses high bits, and signs and counts have no others.
+    return np.einsum("kn,n->k", values.view(np.dtype(np.uint64).newbyteorder()), multipliers | 1)
 
 
 @dataclass(frozen=True)
