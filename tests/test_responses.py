@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose
 from pandas.testing import assert_frame_equal
-from scipy import sparse, stats
+from scipy import sparse, special, stats
 
 import jaxglm
 from jaxglm import FitWarning, Status, glm
@@ -226,3 +226,25 @@ def test_a_change_of_sign_in_the_responses_is_noticed(data, counts):
     values[:2, 1] *= -1
     with pytest.raises(ValueError, match="response 1 have changed"):
         batch.robust()
+
+
+def test_quantile_residuals_are_not_drawn_from_the_stream_that_simulated_the_data():
+    rng = np.random.default_rng(0)
+    data = {"x": rng.uniform(size=250), "y": rng.binomial(1, 0.5, 250)}
+    residuals = glm("y ~ x", data, "binomial").residuals("quantile")
+    assert abs(np.corrcoef(data["x"], residuals)[0, 1]) < 0.2
+
+
+def test_quantile_residuals_of_rounded_proportions():
+    data = pd.DataFrame({"events": np.arange(N) % 4, "n": 3})
+    counted = glm("events ~ 1", data, "binomial", trials="n")
+    rounded = glm("p ~ 1", data.assign(p=(data.events / 3).round(4)), "binomial", weights="n")
+    assert_allclose(rounded.residuals("quantile"), counted.residuals("quantile"), atol=1e-3)
+
+
+def test_quantile_residuals_of_outliers_are_finite():
+    y = np.r_[np.full(N, 1000), 0, 3000]
+    model = glm("y ~ 1", {"y": y}, "poisson")
+    found, mu = model.residuals("quantile").to_numpy()[-2:], model.fitted[0]
+    log_tails = stats.poisson.logpmf(y[-2:], mu)  # which the first term dominates
+    assert_allclose(found, special.ndtri_exp(log_tails) * [1, -1], rtol=0.005)

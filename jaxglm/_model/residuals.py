@@ -36,9 +36,14 @@ def _quantile(state: State, seed: int) -> np.ndarray:
     with np.errstate(all="ignore"):
         tails = _TAILS[state.likelihood.family.name](state, state.y, state.rows.mean, dispersion)
     below, at_most, at_least, above = tails
-    u = np.random.default_rng(seed).uniform(size=len(state.y))
+    # A stream of its own, since simulated predictors may well have come from the same seed.
+    u = np.random.default_rng(seed).spawn(1)[0].uniform(size=len(state.y))
     lower, upper = below + u * (at_most - below), at_least + u * (above - at_least)
-    return np.where(lower < upper, special.ndtri(lower), -special.ndtri(upper))
+    values = np.where(lower < upper, special.ndtri(lower), -special.ndtri(upper))
+    # Where a tail underflows, beyond 37, the deviance residual has all but the same value.
+    with np.errstate(all="ignore"):
+        far = residuals(state, "deviance") / np.sqrt(state.fit.dispersion)
+    return np.where(np.minimum(lower, upper) <= 0, far, values)
 
 
 Tails = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]  # P(Y < y), <=, >=, >
@@ -78,8 +83,9 @@ def _poisson(state: State, y: np.ndarray, mu: np.ndarray, dispersion: np.ndarray
 def _binomial(state: State, y: np.ndarray, mu: np.ndarray, dispersion: np.ndarray) -> Tails:
     trials = state.weights if state.sample.data.trials is None else state.sample.data.trials
     k = y * trials + [[0], [1]]
-    upper = np.where(k > trials, 0, special.betainc(k, trials - k + 1, mu))
-    return _counts(y, np.where(k > trials, 1, special.betaincc(k, trials - k + 1, mu)), upper)
+    rest = (1 - y) * trials + [[1], [0]]  # trials - k + 1, which a rounded y may leave below 1
+    upper = np.where(rest > 0, special.betainc(k, rest, mu), 0)
+    return _counts(y, np.where(rest > 0, special.betaincc(k, rest, mu), 1), upper)
 
 
 def _negative_binomial(
