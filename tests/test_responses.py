@@ -248,3 +248,10 @@ def test_quantile_residuals_of_outliers_are_finite():
     found, mu = model.residuals("quantile").to_numpy()[-2:], model.fitted[0]
     log_tails = stats.poisson.logpmf(y[-2:], mu)  # which the first term dominates
     assert_allclose(found, special.ndtri_exp(log_tails) * [1, -1], rtol=0.005)
+
+
+def test_a_curve_is_drawn_at_the_commonest_level_among_the_observations():
+    cells = {"x": [0.0, 1.0, 0.0, 1.0], "g": list("aabb"), "y": [1, 2, 6, 9], "n": [1, 1, 5, 5]}
+    model = glm("y ~ x + g", cells, "poisson", freq_weights="n")
+    drawn = model.plot_curve("x").lines[1].get_ydata()[[0, -1]]
+    assert_allclose(drawn, model.fitted[2:])

@@ -8,6 +8,7 @@ import pandas as pd
 from scipy import special
 
 from jaxglm._model.residuals import has_distribution, residuals
+from jaxglm._model.sample import Sample
 from jaxglm._model.state import State
 from jaxglm._plotting import axes, literal, pyplot
 
@@ -68,6 +69,13 @@ def diagnostics(state: State, cooks_distance: np.ndarray) -> Any:
     return figure
 
 
+def _typical(sample: Sample, name: str, column: pd.Series) -> Any:
+    """A variable's mean or its commonest level, among the observations."""
+    if (levels := sample.levels_of(name)) is None:
+        return np.average(column, weights=sample.repeats)
+    return levels[np.bincount(pd.factorize(column, sort=True)[0], sample.repeats).argmax()]
+
+
 def curve(
     state: State,
     name: str,
@@ -84,12 +92,11 @@ def curve(
     x = frame[name]
     grid = pd.DataFrame({name: np.linspace(x.min(), x.max(), 200) if levels is None else levels})
     for other, column in frame.drop(columns=name).items():
-        numeric = sample.levels_of(str(other)) is None
-        typical = np.average(column, weights=sample.repeats) if numeric else column.mode().iloc[0]
-        grid[other] = at.get(str(other), typical)
+        grid[other] = at[str(other)] if other in at else _typical(sample, str(other), column)
     # The points are moved to the same offset as the curve, where the link allows that.
-    offset = 0.0 if state.fit.link.name == "log" else float(np.mean(sample.offset))
-    observed = state.y * np.exp(-sample.offset) if state.fit.link.name == "log" else state.y
+    rate = sample.data.offset is not None and state.fit.link.name == "log"
+    observed = state.y * np.exp(-sample.offset) if rate else state.y
+    offset = 0.0 if rate else np.sum(sample.offset * sample.repeats) / sample.repeats.sum()
     fitted = band(sample.encode(grid[list(frame)]), offset)
 
     ax = axes(ax)
@@ -103,7 +110,6 @@ def curve(
         ax.vlines(range(len(levels)), fitted["lower"], fitted["upper"], color="C3", zorder=3)
         ax.plot(fitted["estimate"].to_numpy(), "o", color="C3")
         ax.set_xticks(range(len(levels)), list(map(literal, levels)))
-    rate = sample.data.offset is not None and state.fit.link.name == "log"
     per = " per unit of exposure" if rate else "" if sample.data.trials is None else " (proportion)"
     ax.set(xlabel=literal(name), ylabel=literal(sample.response) + per)
     return ax
