@@ -90,10 +90,14 @@ class CustomLink(Link):
     def predictor(self, mu: Array) -> Array:
         return _inverted(self, mu)
 
+    def value(self, eta: Array) -> Array:
+        """The caller's function, in eta's dtype even if it has NumPy constants such as sqrt(2)."""
+        return jnp.asarray(self.function(eta, *self.parameters), eta.dtype)
+
     def mean(self, eta: Array) -> Mean:
         if not self.symmetric:
-            return _mean_of(self.function(eta, *self.parameters))
-        tail = _mean_of(self.function(-magnitude(eta), *self.parameters))
+            return _mean_of(self.value(eta))
+        tail = _mean_of(self.value(-magnitude(eta)))
         return select(eta < 0, tail, tail.mirrored())
 
 
@@ -116,7 +120,7 @@ def _inverted(link: CustomLink, mu: Array) -> Array:
         geometric = jnp.sign(low + high) * jnp.sqrt(a) * jnp.sqrt(b)
         middle = jnp.where(jnp.maximum(a, b) > 4 * jnp.minimum(a, b), geometric, (low + high) / 2)
         middle = jnp.where((low < 0) & (high > 0), 0, middle)
-        value = link.function(middle, *link.parameters)
+        value = link.value(middle)
         beyond = jnp.where(jnp.isnan(value), middle > 0, (value > mu) == link.rises)
         return jnp.where(beyond, low, middle), jnp.where(beyond, middle, high)
 
@@ -131,9 +135,9 @@ def _inverted(link: CustomLink, mu: Array) -> Array:
 def _(primals: tuple[CustomLink, Array], tangents: tuple[CustomLink, Array]) -> tuple[Array, Array]:
     (link, mu), eta = primals, _inverted(*primals)
     inside = (link.means[0] < mu) & (mu < link.means[1])
-    safe = jnp.where(inside, eta, np.clip(0, link.domain[0] + 0.5, link.domain[1] - 0.5))
-    slope = with_slope(lambda eta: link.function(eta, *link.parameters), safe)[1]
-    shift = jax.jvp(lambda link: link.function(safe, *link.parameters), (link,), tangents[:1])[1]
+    safe = jnp.where(inside, eta, min(max(0, link.domain[0] + 0.5), link.domain[1] - 0.5))
+    slope = with_slope(link.value, safe)[1]
+    shift = jax.jvp(lambda link: link.value(safe), (link,), tangents[:1])[1]
     return eta, jnp.where(inside, (tangents[1] - shift) / slope, 0)
 
 
@@ -231,23 +235,26 @@ class CumulantFamily(Family):
         (lowest, highest), (left, right) = self.means, self.closed
         return (y >= lowest if left else y > lowest) & (y <= highest if right else y < highest)
 
+    def _cumulant(self, theta: Array) -> Array:
+        return jnp.asarray(self.b(theta), theta.dtype)
+
     def _natural(self, mean: Mean) -> Array:
         own = isinstance(mean, _NaturalMean)
         return mean.natural if own else _finite(self.link(mean.value), mean.value)  # type: ignore[attr-defined]
 
     def _least_loss(self, y: Array) -> Array:
         theta = lax.stop_gradient(_finite(self.link(y), y))
-        return self.b(theta) - y * theta
+        return self._cumulant(theta) - y * theta
 
     def loss(self, y: Array, mean: Mean) -> Array:
         theta = self._natural(mean)
-        return self.b(theta) - y * theta
+        return self._cumulant(theta) - y * theta
 
     def half_deviance(self, y: Array, mean: Mean) -> Array:
         return jnp.maximum(self.loss(y, mean) - self._least_loss(y), 0)
 
     def variance(self, mean: Mean) -> Array:
-        return with_curvature(self.b, self._natural(mean))[2]
+        return with_curvature(self._cumulant, self._natural(mean))[2]
 
     def information(self, mean: Mean, slope: Mean) -> Array:
         if isinstance(slope, _NaturalMean):

@@ -80,3 +80,11 @@ def test_unusable_functions_are_refused_at_once():
         Link.from_inverse(lambda eta: jax.nn.sigmoid(eta) ** np.arange(60))
     guessing = Link.from_cdf(lambda eta, rate: rate + (1 - rate) * jax.nn.sigmoid(eta), 0.5)
     assert_allclose(guessing.inverse(0.0), 0.75)
+
+
+def test_float32_with_numpy_constants_and_another_link():
+    X, y = problem("poisson")
+    family = Family.from_cumulant(lambda t: jnp.exp(t * np.sqrt(1)))
+    link = Link.from_inverse(lambda eta: jnp.exp(eta * np.sqrt(1)))
+    fit = jaxglm.fit(X, y, family, link=link, dtype="float32")
+    assert_allclose(fit.coef, jaxglm.fit(X, y, "poisson").coef, atol=1e-4)
