@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test cross lint bench gpu
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+cross: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 tests/crossing.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -115,6 +115,8 @@ def resample(
     with job.scope():
         shared = key_words(key), _arrange(n, present, cluster, strata)
     shared = jax.tree.map(np.asarray, shared) if job.on_host else shared
+    if kind in ("pairs", "bayesian") and not is_traced((shared[1], data.freq_weights)):
+        _check_strata(shared[1], data.freq_weights)
     plan = Plan(job, fit or run(job), shared[0], shared[1], kind)
     coef, errors, status = plan.each_response(lambda one: _replicates(one, n_resamples))
     return Bootstrap(coef, errors, status, plan)
@@ -201,3 +203,10 @@ def _check_clusters(cluster: Any, strata: Any, present: Any) -> None:
         and len(np.unique(np.c_[cluster, strata][used], axis=0)) > cluster.max() + 1
     ):
         raise ValueError("Each cluster must lie within one stratum, but some span several.")
+
+
+def _check_strata(units: Units, copies: Any) -> None:
+    repeated = copies is not None and not units.clustered and np.any(np.asarray(copies) > 1)
+    if np.max(units.size) < 2 and not repeated:
+        unit = "cluster" if units.clustered else "row"
+        raise ValueError(f"No stratum has more than one {unit}, which leaves nothing to resample.")

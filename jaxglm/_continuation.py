@@ -103,7 +103,8 @@ class Continuation:
     def fit(self, problem: Problem, alphas: np.ndarray, start: Point) -> Point:
         """For falling `alphas`, from the fit at a larger one."""
         filled = np.pad(alphas, (0, -len(alphas) % _LANES), "edge").reshape(-1, _LANES)
-        blocks, guess = [], np.tile(np.nan_to_num(start.coef), (_LANES, 1))
+        blocks: list[Point] = []
+        guess = np.tile(np.nan_to_num(start.coef), (_LANES, 1))
         for i, some in enumerate(filled):
             if blocks:
                 start = jax.tree.map(lambda x: x[-1:], blocks[-1])

@@ -59,7 +59,7 @@ def prepare(
             raise ValueError(
                 f"`start` must have shape ({q},) or (k, {q}){order}; got {start.shape}."
             )
-    likelihood = _numeric_leaves("family", likelihood)
+    likelihood = numeric_leaves("family", likelihood)
     problem = Problem(data, likelihood, *_checked_method(solver, penalty, X.shape[1]), start)
     problem = _checked_pairing(problem._replace(candidate=candidate))
     job = Job(X, problem, _count(problem), bool(intercept))
@@ -92,7 +92,7 @@ def _checked_method(solver: Any, penalty: Any, p: int) -> tuple[Any, Any]:
             f"`penalty` must be jaxglm.ElasticNet(...) or jaxglm.Firth(), not {penalty!r}."
         )
     if isinstance(penalty, ElasticNet):
-        penalty = _numeric_leaves("penalty", penalty)
+        penalty = numeric_leaves("penalty", penalty)
         if penalty.factor is not None and (shape := np.shape(penalty.factor)) != (p,):
             raise ValueError(f"`factor` must have shape ({p},), one per column, not {shape}.")
         if penalty.has_l1 and isinstance(solver, Descent):
@@ -123,7 +123,7 @@ def _checked_pairing(problem: Problem) -> Problem:
     return problem
 
 
-def _numeric_leaves(name: str, record: Any) -> Any:
+def numeric_leaves(name: str, record: Any) -> Any:
     """With lists of numbers as arrays."""
 
     def is_list(x: Any) -> bool:
@@ -131,7 +131,7 @@ def _numeric_leaves(name: str, record: Any) -> Any:
 
     if isinstance(record, Likelihood):
         link = jax.tree.map(lambda x: numeric("link", x), record.link)
-        return Likelihood(_numeric_leaves(name, record.family), link)
+        return Likelihood(numeric_leaves(name, record.family), link)
     return jax.tree.map(lambda x: numeric(name, x), record, is_leaf=is_list)
 
 

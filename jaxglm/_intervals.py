@@ -43,7 +43,10 @@ def limits(
     low, high, centre = tail, 1 - tail, estimate[..., None, :]
     with np.errstate(all="ignore"):
         if method == "bca":
-            below, unknown = _share_below(replicates - centre), xp.isnan(replicates).mean(axis=-2)
+            below, unknown = (
+                _share_below(replicates - centre),
+                xp.isnan(replicates).mean(axis=-2, dtype=replicates.dtype),
+            )
 
             def corrected(probability: Any, below: Any) -> Any:
                 bias = special.ndtri(below)
@@ -74,7 +77,7 @@ def _share_below(errors: Any) -> Any:
     # A quantile, which a few wild replicates do not move.
     usual = _quantile(spread, xp.full_like(errors[..., 0, :], 0.75), 0)[..., None, :]
     tied = spread <= xp.finfo(errors.dtype).eps ** (1 / 3) * usual
-    return xp.where(tied, 0.5, errors < 0).mean(axis=-2)
+    return xp.where(tied, 0.5, errors < 0).astype(errors.dtype).mean(axis=-2)
 
 
 def _quantile(values: Any, probability: Any, unknown: float) -> Any:

@@ -12,7 +12,7 @@ from jaxglm._arrays import numeric
 from jaxglm._data import Data, Rule
 from jaxglm._elementwise import on_host
 from jaxglm._families import Family
-from jaxglm._inputs import _numeric_leaves, check_trials
+from jaxglm._inputs import numeric_leaves, check_trials
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import Link, Mean
 from jaxglm._precision import standard_promotion
@@ -46,7 +46,7 @@ def nll(
     if likelihood.estimates_theta:
         raise ValueError("nll needs a given theta: pass NegativeBinomial(theta).")
     check_trials(data, likelihood)
-    likelihood = _numeric_leaves("family", likelihood)
+    likelihood = numeric_leaves("family", likelihood)
     eta, dispersion = numeric("eta", eta), numeric("dispersion", dispersion)
     given = {name: numeric(name, x) for name, x in data._asdict().items() if x is not None}
     for name in given.keys() - {"y"}:

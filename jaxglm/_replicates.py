@@ -78,6 +78,13 @@ class Plan(Record):
             )
         if method == "studentized" and (self.fit.root is None or penalized):
             raise ValueError('Studentized intervals need standard errors. Use "percentile".')
+        data, family = self.job.problem.data, self.job.problem.likelihood.family
+        averaged = self.kind == "parametric" and data.freq_weights is not None
+        if method == "studentized" and averaged and family.has_dispersion:
+            raise ValueError(
+                "Parametric resamples draw only the average of a row's copies, which cannot give "
+                'the dispersion that studentizing needs. Repeat the rows, or use "percentile".'
+            )
         return method
 
 

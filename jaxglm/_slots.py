@@ -148,6 +148,13 @@ class Slots:
         )
         return Slots(tuple(slots), (int(rows.sum()), self.shape[1])).compact()
 
+    def __mul__(self, factors: np.ndarray) -> "Slots":
+        """Each column times its own factor."""
+        tables = (x.table for x in self.slots)
+        scaled = (x._replace(entries=x.entries * factors[x.columns]) for x in tables)
+        slots = (x._replace(table=table) for x, table in zip(self.slots, scaled, strict=True))
+        return Slots(tuple(slots), self.shape)
+
     def __abs__(self) -> "Slots":
         slots = (
             Slot(table._replace(entries=abs(table.entries)), codes, x if x is None else abs(x))

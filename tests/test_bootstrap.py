@@ -242,6 +242,8 @@ def test_functions_of_diverged_replicates_take_their_limits():
         ({"cluster": GROUP * 0}, "single cluster"),
         ({"cluster": np.where(GROUP, GROUP, np.nan)}, "must not be missing"),
         ({"cluster": GROUP, "strata": COPIES}, "within one stratum"),
+        ({"cluster": GROUP, "strata": GROUP}, "more than one cluster"),
+        ({"strata": np.arange(60), "kind": "bayesian"}, "more than one row"),
         ({"freq_weights": COPIES / 2}, "whole numbers"),
         ({"kind": "parametric", "cluster": GROUP}, "no `cluster`"),
         ({"kind": "parametric", "family": "quasipoisson"}, "no distribution"),
@@ -286,3 +288,10 @@ def test_values_of_a_function_are_matched_by_label(crabs):
         assert_allclose(resamples.table(function=shuffled), wanted)
     with pytest.raises(ValueError, match="same labels"):
         resamples.table(function=lambda b: b[b > 0.4])
+
+
+def test_studentizing_is_refused_where_resamples_lose_the_dispersion():
+    X, y = problem("gaussian")
+    result = jaxglm.bootstrap(X, y, "gaussian", key=0, kind="parametric", freq_weights=COPIES)
+    with pytest.raises(ValueError, match="average of a row's copies"):
+        result.conf_int(method="studentized")

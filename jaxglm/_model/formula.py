@@ -63,6 +63,7 @@ class Formula:
         self._spec: Any = formulaic.Formula([t for t in right if t.factors[0] not in self.offsets])
         self._state: dict[str, Any] = {}  # of the transforms in the response and the offsets
         self._categories: dict[str, pd.CategoricalDtype] = {}
+        self._contrasts: dict[tuple[str, bool], Any] = {}
         self.levels: dict[str, pd.Index] = {}
         factors = [*self.offsets, *(factor for term in self._spec for factor in term.factors)]
         self.uses = {factor.expr: self._resolve(factor, table, scope) for factor in factors}
@@ -142,7 +143,9 @@ class Formula:
         return np.sum(terms, axis=0)
 
     def _materialize(self, spec: Any, frame: pd.DataFrame, new: bool, **options: Any) -> Any:
-        materializer = Materializer(self._typed(frame), self._context(), self.levels, new)
+        materializer = Materializer(
+            self._typed(frame), self._context(), self.levels, self._contrasts, new
+        )
         try:
             with np.errstate(all="ignore"), warnings.catch_warnings():
                 warnings.simplefilter("error", DataMismatchWarning)

@@ -26,15 +26,23 @@ _DECIMAL = re.compile(r"\s*[-+$€£]?[\d,. ]*\d([eE][-+]?\d+)?\s*%?\s*")
 
 
 class Materializer(PandasMaterializer):
-    """`levels` maps each factor to its levels: filled in on training data, and enforced after."""
+    """`levels` maps each factor to its levels: filled in on training data, and enforced after.
+
+    `contrasts` keeps their coding likewise.
+    """
 
     INTERFACE_EXPLICIT_OVERRIDES = False
 
     def __init__(
-        self, data: pd.DataFrame, context: dict[str, Any], levels: dict[str, pd.Index], new: bool
+        self,
+        data: pd.DataFrame,
+        context: dict[str, Any],
+        levels: dict[str, pd.Index],
+        contrasts: dict[tuple[str, bool], Any],
+        new: bool,
     ) -> None:
         super().__init__(data, context)
-        self.levels, self.new = levels, new
+        self.levels, self.contrasts, self.new = levels, contrasts, new
         self._codes: dict[str, np.ndarray] = {}
 
     def _evaluate(self, expr: str, metadata: Any, spec: Any) -> tuple[Any, set[Any]]:
@@ -69,7 +77,14 @@ class Materializer(PandasMaterializer):
             return dict.fromkeys(columns, Slots.of_numbers(map(self._checked, columns.items())))
         if name not in self._codes:
             self._codes[name] = self._code(name, pd.Series(values))
-        levels = self.levels[name]
+        if not self.new or (name, reduced_rank) not in self.contrasts:
+            self.contrasts[name, reduced_rank] = self._contrasts(factor, spec, reduced_rank)
+        names, contrasts = self.contrasts[name, reduced_rank]
+        return dict.fromkeys(names, Slots.of_codes(self._codes[name], contrasts)) if names else {}
+
+    def _contrasts(self, factor: Any, spec: Any, reduced_rank: bool) -> tuple[list[str], Any]:
+        """The names of a factor's columns, and their values at each level."""
+        levels = self.levels[factor.expr]
         once_each = FactorValues(
             pd.Series(pd.Categorical(levels, levels)), metadata=factor.metadata
         )
@@ -77,9 +92,8 @@ class Materializer(PandasMaterializer):
             factor.replace(values=once_each), spec.update(output="sparse"), [], reduced_rank
         )
         if not columns:
-            return {}
-        contrasts = scipy.sparse.hstack(list(columns.values()), "csc", float)
-        return dict.fromkeys(columns, Slots.of_codes(self._codes[name], contrasts))
+            return [], None
+        return list(columns), scipy.sparse.hstack(list(columns.values()), "csc", float).tocoo()
 
     def _checked(self, column: tuple[str, Any]) -> np.ndarray:
         values = np.asarray(column[1], float)

@@ -28,9 +28,11 @@ from jaxglm._problem import Job
 from jaxglm._result import Fit
 from jaxglm._status import FitWarning, Status
 from jaxglm._theta import theta_loss
+from jaxglm._tree import is_sparse
 from jaxglm._trouble import describe
 
 _SMALL = 2**17  # entries of X
+_COMPILING = 2**26  # entries of X that can be fitted in less time than a batch takes to compile
 
 
 class RowTerms(NamedTuple):
@@ -123,16 +125,15 @@ class State:
         """Another fit to these rows, with theta held at its estimate."""
         return run(job_of(self.sample, self.fitted_likelihood, **self.options | changes))
 
-    @property
-    def _is_small(self) -> bool:
-        """Whether many single refits take less time than compiling anything new."""
-        X = self.sample.X
-        return isinstance(X, np.ndarray) and X.size <= _SMALL and np.ndim(self.fit.deviance) == 0
+    def _one_by_one(self, count: int, budget: int) -> bool:
+        """Whether to make these refits singly, by the program that the fit itself has compiled."""
+        single = np.ndim(self.fit.deviance) == 0 and not is_sparse(self.sample.X)
+        return single and count * math.prod(self.sample.shape) <= budget
 
     def without(self, omit: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """(m,) Deviances and residual degrees of freedom without the slopes in `(m, q)` masks."""
         sample = self.sample
-        if not self._is_small:
+        if not self._one_by_one(len(omit), _COMPILING):
             fits = self.refit(omit=omit)
             return settled_deviance(fits), fits.df_resid
         # With zeros in their place, each is a fit of the shape that has been compiled.
@@ -200,7 +201,7 @@ class State:
         usual = (
             all(x is None for x in self.options.values()) and not self.likelihood.estimates_theta
         )
-        if usual and self._is_small:
+        if usual and self._one_by_one(1, _SMALL):
             return self.without(np.arange(sample.shape[1])[None] > 0)[0][0]
         with np.errstate(invalid="ignore"):
             mean = self.total(self.y) / self.total(1.0)

@@ -112,12 +112,12 @@ def _labelled_differently(name: str) -> ValueError:
 
 
 def _series(values: Any) -> Any:
+    if isinstance(values, pd.Series):
+        return values
     values = nw.from_native(values, series_only=True, pass_through=True)
     if not isinstance(values, nw.Series):
         gaps = isinstance(values, list) and any(value is None for value in values)
         return values if np.ndim(values) == 0 else pd.Series(values, dtype=object if gaps else None)
-    if isinstance(values.to_native(), pd.Series):
-        return values.to_native()
     if isinstance(values.dtype, nw.Enum | nw.Categorical):
         return _categorical(values)
     if values.dtype.is_integer() and values.null_count():
