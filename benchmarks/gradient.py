@@ -1,6 +1,7 @@
-"""Differentiating a fit in float64, and the optax solver."""
+"""Fits in float64 under a caller's grad and vmap, and the optax solver."""
 
 from functools import partial
+from operator import attrgetter
 
 import numpy as np
 
@@ -62,6 +63,31 @@ def optimistix(job):
     return fit
 
 
+def mapped(own_X, fitter, job):
+    """Coefficients and standard errors under a caller's jit and vmap."""
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    X, Y = simulate(job)
+    fit = jax.jit(jax.vmap(fitter(job), (0 if own_X else None, 0)))
+    X = X if fitter is ours_with_errors else peers.with_intercept(X)
+    X, Y = jax.device_put((np.tile(X, (job.k, 1, 1)) if own_X else X, Y.T))
+    return lambda: dict(zip(("coef", "se"), jax.device_get(fit(X, Y)), strict=True))
+
+
+def ours_with_errors(job):
+    import jaxglm
+
+    return lambda X, y: attrgetter("coef", "se")(jaxglm.fit(X, y, job.family))
+
+
+def under_vmap(title, job, own_X):
+    ours = Contender("jaxglm", partial(mapped, own_X, ours_with_errors))
+    return Suite(
+        title, [job], ours, [Contender("glmax", partial(mapped, own_X, peers.glmax_function))]
+    )
+
+
 def descent(job):
     import jaxglm
 
@@ -94,6 +120,8 @@ SUITES = [
         OURS,
         [Contender("jaxglm without the gradient", partial(timed, ours, differentiate=False))],
     ),
+    under_vmap("A caller's vmap on one X", Job("poisson", "log", 2_000, 10, 1_000), False),
+    under_vmap("A caller's vmap, each with its own X", Job("poisson", "log", 500, 8, 2_000), True),
     Suite(
         "Descent() without standard errors",
         [Job("binomial", "logit", n, p) for n, p in [(1_000, 10), (100_000, 50), (20_000, 2_000)]],

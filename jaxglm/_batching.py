@@ -54,6 +54,11 @@ def _capacity() -> tuple[int, int]:
     return max(entries, _CACHED_ENTRIES), max(entries, _BLOCK_ENTRIES)
 
 
+def lanes_with_own_X(n: int, q: int) -> int:
+    """Fits per block if each has a matrix of its own."""
+    return max(1, 2 * _capacity()[0] // (n * q))
+
+
 def repair_lanes(n: int, q: int) -> int:
     """Fits per block in the second pass, where few are needed and each may copy X."""
     return min(_capacity()[0] // 1024, power_of_two(2 * _capacity()[0] // (n * q)))

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxglm._arrays import label_codes, numeric
 from jaxglm._data import Data
-from jaxglm._engine import settings_for, solve
+from jaxglm._engine import solve
 from jaxglm._families import Family
 from jaxglm._fit import run
 from jaxglm._inputs import prepare, working_dtype
@@ -22,6 +22,7 @@ from jaxglm._random import key_words
 from jaxglm._replicates import Bootstrap, Plan, describe_resamples
 from jaxglm._resampling import KINDS, Units
 from jaxglm._result import Fit
+from jaxglm._settings import settings_for
 from jaxglm._status import FitWarning, Status
 from jaxglm._tree import is_sparse, is_traced
 from jaxglm._trouble import describe

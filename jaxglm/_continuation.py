@@ -15,10 +15,11 @@ from jax import Array
 from jaxglm._arrays import held
 from jaxglm._basis import Basis
 from jaxglm._batching import power_of_two
-from jaxglm._engine import Batch, settings_for, solve
+from jaxglm._engine import Batch, solve
 from jaxglm._objective import Form, Objective
 from jaxglm._penalties import ElasticNet
 from jaxglm._problem import Estimate, Job, Problem, Settings
+from jaxglm._settings import settings_for
 
 _LANES = 20  # alphas in a block
 _NARROWEST = 256  # columns in a working set

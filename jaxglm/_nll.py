@@ -12,7 +12,7 @@ from jaxglm._arrays import numeric
 from jaxglm._data import Data, Rule
 from jaxglm._elementwise import on_host
 from jaxglm._families import Family
-from jaxglm._inputs import numeric_leaves, check_trials
+from jaxglm._inputs import check_trials, numeric_leaves
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import Link, Mean
 from jaxglm._precision import standard_promotion

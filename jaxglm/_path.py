@@ -18,7 +18,7 @@ from jaxglm._calculus import flattening
 from jaxglm._continuation import Continuation, Point, penalized, thresholds
 from jaxglm._data import Data
 from jaxglm._devices import automatic
-from jaxglm._engine import basis_of, settings_for, solve
+from jaxglm._engine import solve
 from jaxglm._families import Family
 from jaxglm._inputs import prepare
 from jaxglm._likelihood import Likelihood
@@ -26,8 +26,10 @@ from jaxglm._links import Link
 from jaxglm._path_result import Path, describe_path
 from jaxglm._penalties import ElasticNet
 from jaxglm._problem import Job, Problem
+from jaxglm._programs import basis_of
 from jaxglm._random import key_words
 from jaxglm._scoring import Fisher
+from jaxglm._settings import settings_for
 from jaxglm._status import FitWarning, Status
 from jaxglm._tree import is_sparse, is_traced
 

@@ -11,7 +11,7 @@ from jaxglm._arrays import matrix
 from jaxglm._batching import blocking, map_blocks, progress
 from jaxglm._data import Data
 from jaxglm._devices import mesh_for, replicated
-from jaxglm._engine import Batch, settings_for, solve
+from jaxglm._engine import Batch, solve
 from jaxglm._families import Family
 from jaxglm._fit import run
 from jaxglm._inputs import prepare
@@ -23,6 +23,7 @@ from jaxglm._problem import Estimate, Job, rows_of
 from jaxglm._result import Fit
 from jaxglm._score_test import Null, score_test
 from jaxglm._scoring import Fisher
+from jaxglm._settings import settings_for
 from jaxglm._status import FitWarning, Status
 from jaxglm._theta import uses_cox_reid
 from jaxglm._tree import Record, is_sparse, is_traced

@@ -24,6 +24,7 @@ Y[:, 1] = 0
         lambda: quiet_fit(X, Y, "poisson"),
         lambda: jaxglm.bootstrap(X, Y[:, 0], "poisson", key=0, n_resamples=100),
         lambda: quietly(jaxglm.screen, X, Y[:, 0], Y[:, 1:], "poisson", test="score"),
+        lambda: quietly(jaxglm.screen, X, Y[:, 0], Y[:, 1:], "poisson"),
     ],
 )
 def test_host_batches_use_every_device_and_give_one_devices_answer(verb, monkeypatch):

@@ -43,6 +43,15 @@ def test_a_long_vmap_is_a_batch_of_several_blocks():
         assert_same_fit(fit, quiet_fit(X, Y[:, j], "poisson", weights=weights[:, j]), j)
 
 
+def test_a_vmap_with_an_x_for_each_fit_in_several_blocks():
+    X, Y, weights = mixed_batch(600)
+    Xs = X * np.linspace(1, 2, 600)[:, None, None]
+    with jax.enable_x64(True):
+        fit = jax.vmap(lambda X, y, w: jaxglm.fit(X, y, "poisson", weights=w))(Xs, Y.T, weights.T)
+    for j in (0, 1, 3, 12, 599):
+        assert_same_fit(fit, quiet_fit(Xs[j], Y[:, j], "poisson", weights=weights[:, j]), j)
+
+
 def test_host_data_inside_jit_stay_float64_and_leave_no_trace():
     X, y = problem("poisson")
     seen = []
