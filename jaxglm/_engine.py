@@ -1,6 +1,5 @@
 """Solving a job. Host data go through the compiled passes block by block."""
 
-
 import jax
 import numpy as np
 

@@ -145,8 +145,12 @@ def _without(problem: Problem, rows: Any) -> Problem:
     return problem._replace(data=problem.data._replace(weights=weights))
 
 
-def _is_start(null: Point) -> Any:
-    return ((null.status <= np.int32(Status.SEPARATED)) & (null.deviance < np.inf))[0]
+def _top_threshold(basis: Basis, job: Job, null: Point) -> Any:
+    """The L1 penalty from which `null` is the fit; NaN if that is no valid fit."""
+    xp = np if job.on_host else jnp
+    valid = (null.status[0] <= np.int32(Status.SEPARATED)) & (null.deviance[0] < np.inf)
+    largest = xp.nan_to_num(thresholds(basis, job.problem, null, job.intercept)).max()
+    return xp.where(valid, largest, np.nan)
 
 
 def _sequence(job: Job, largest: Any, count: int) -> Any:
@@ -162,14 +166,12 @@ def _on_host(job: Job, X: Any, alphas: Any, count: int, held_out: np.ndarray) ->
     basis, net = continuation.whole.basis, job.problem.net
     assert net is not None
     null = continuation.null()
-    largest = np.nan_to_num(thresholds(basis, job.problem, null, job.intercept)).max()
-    if not _is_start(null):
-        largest = np.inf
-        if alphas is None:
-            raise ValueError(
-                "The model without the penalized columns has no valid fit, so there is no alpha at "
-                "which to start. Add an intercept, use another link, or give `alphas`."
-            )
+    largest = _top_threshold(basis, job, null)
+    if alphas is None and np.isnan(largest):
+        raise ValueError(
+            "The model without the penalized columns has no valid fit, so there is no alpha at "
+            "which to start. Add an intercept, use another link, or give `alphas`."
+        )
     alphas = _sequence(job, largest, count) if alphas is None else alphas.astype(job.X.dtype)
     order = np.argsort(-alphas, stable=True)
 
@@ -197,8 +199,7 @@ def _all_at_once(job: Job, alphas: Any, held_out: Array, count: int) -> Path:
     basis = basis_of(job.X, job.problem.data.present, settings_for(job))
     if alphas is None:
         null = jax.tree.map(lambda x: x[None], Point.of(solve(job.changed(omit=penalized(job)))))
-        largest = jnp.nan_to_num(thresholds(basis, job.problem, null, job.intercept)).max()
-        largest = jnp.where(_is_start(null), largest, jnp.nan)
+        largest = _top_threshold(basis, job, null)
         alphas = _sequence(job, largest * (1 + 100 * Fisher().tolerance(largest)), count)
 
     def fold(rows: Array) -> tuple[Point, Any]:
