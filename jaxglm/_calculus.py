@@ -130,13 +130,12 @@ def stirling_error(x: Array) -> Array:
     top = 1 / (low + shift)
     rising = math.prod((low + i) * top for i in range(1, shift))
     recurrence = -(low + 0.5) * log(low * top) - log(rising) - shift
-    return stirling_series(jnp.where(small, x + shift, x)) + jnp.where(small, recurrence, 0)
+    return stirling_series(1 / jnp.where(small, x + shift, x)) + jnp.where(small, recurrence, 0)
 
 
-def stirling_series(x: Array) -> Array:
-    """`stirling_error` from `STIRLING_FROM` on, at a tenth of the cost."""
+def stirling_series(inverse: Array) -> Array:
+    """`stirling_error` at 1 / inverse, from `STIRLING_FROM` on, at a tenth of the cost."""
     terms = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
-    inverse = 1 / x
     return sum_series(terms, inverse**2) * inverse
 
 

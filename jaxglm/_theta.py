@@ -39,33 +39,42 @@ def uses_cox_reid(likelihood: Likelihood, df_resid: Array) -> Array | None:
 
 def theta_loss(y: Array, mu: Array, theta: Array) -> Array:
     """The Poisson log-likelihood of each row minus its negative binomial one, for any theta."""
-    return _misfit(y, mu, theta) + flattening(y, theta)
+    return y - mu - (y + theta) * log_ratio(y, mu, theta) + flattening(y, theta)
 
 
-def _misfit(y: Array, mu: Array, theta: Array) -> Array:
-    return y - mu - (y + theta) * log_ratio(y, mu, theta)
+def theta_derivatives(rows: Rows, mu: Array) -> Callable[[Array], tuple[Array, Array]]:
+    """From log theta to the slope and curvature of the rows' total `theta_loss`.
 
-
-def _flattening_sum(rows: Rows) -> Callable[[Array], tuple[Array, Array]]:
-    """From log theta to the first two derivatives of the rows' total `flattening`.
-
-    Only small counts are dear, and they take few values, so they are tallied beforehand.
+    Autodiff would take twice the passes over the rows. The `flattening` of a large count is a short
+    series. Small counts are dear, but take few values, so they are tallied beforehand.
     """
-    counts = jnp.arange(STIRLING_FROM, dtype=rows.y.dtype)
-    small = rows.y < STIRLING_FROM
-    bins = jnp.where(small & rows.present, rows.y, STIRLING_FROM).astype(jnp.int32)
+    y, counts = rows.y, jnp.arange(STIRLING_FROM, dtype=rows.y.dtype)
+    small = y < STIRLING_FROM
+    bins = jnp.where(small & rows.present, y, STIRLING_FROM).astype(jnp.int32)
     tally = jnp.bincount(bins, rows.weights, length=STIRLING_FROM + 1)
-    fractional = any_lane(rows.weighted(jnp.where(small, rows.y % 1, 0)).sum() > 0)
-    large, y = rows.without(small), jnp.where(small, STIRLING_FROM, rows.y)
+    fractional = any_lane(rows.weighted(jnp.where(small, y % 1, 0)).sum() > 0)
 
     def by_row(theta: Array) -> Array:
-        return rows.weighted(flattening(rows.y, theta)).sum()
+        own = rows.without(~small).weighted(flattening(y, theta)).sum()
+        return own + tally[-1] * stirling_error(theta)
 
     def tallied(theta: Array) -> Array:
-        rest = large.weighted(log1p(y / theta) / 2 - stirling_series(y + theta)).sum()
-        return rest + dot(tally, jnp.append(flattening(counts, theta), stirling_error(theta)))
+        return dot(tally, jnp.append(flattening(counts, theta), stirling_error(theta)))
 
-    return lambda x: cond(fractional, lambda: _in_log(by_row, x), lambda: _in_log(tallied, x))
+    def derivatives(x: Array) -> tuple[Array, Array]:
+        theta = jnp.exp(x)
+        inverse, excess = 1 / (y + theta), (y - mu) / (mu + theta)
+        share = theta * inverse
+        _, first, second = with_curvature(stirling_series, inverse)
+        # For a large count, log1p(y / theta) / 2 - stirling_series(inverse) joins in.
+        pull = inverse * (share * first - y / 2)
+        bend = inverse * (y / 2 * (1 + share) - share**2 * (inverse * second + 2 * first))
+        slope = theta * (excess - log_ratio(y, mu, theta)) + jnp.where(small, 0, pull)
+        curvature = slope - (theta * excess) * (share * excess) + jnp.where(small, 0, bend)
+        rest = cond(fractional, lambda: _in_log(by_row, x), lambda: _in_log(tallied, x))
+        return rows.weighted(slope).sum() + rest[0], rows.weighted(curvature).sum() + rest[1]
+
+    return derivatives
 
 
 def _in_log(f: Callable[[Array], Array], x: Array) -> tuple[Array, Array]:
@@ -177,21 +186,20 @@ def _best_theta(
         )
         adjustment = select(cox_reid, adjusted, adjustment)
 
-    def loss(value: Array) -> Array:
-        """All but the `flattening`."""
-        total = rows.weighted(_misfit(rows.y, mu, value)).sum()
+    def penalty(value: Array) -> Array:
+        """What Cox and Reid add to the loss."""
         if cox_reid is None:
-            return total
+            return 0 * value
         # The trend is bent to grow like the rest, which keeps the optimum finite.
         trend = adjustment.trend * (1 / typical + 1 / theta) * jnp.log1p(typical / value)
-        return total - (adjustment.leverage * log1p(mu / value)).sum() / 2 + trend
+        return trend - (adjustment.leverage * log1p(mu / value)).sum() / 2
 
-    flattened = _flattening_sum(rows)
+    unadjusted = theta_derivatives(rows, mu)
 
     def derivatives(x: Array) -> tuple[Array, Array]:
-        return jax.tree.map(jnp.add, _in_log(loss, x), flattened(x))
+        return jax.tree.map(jnp.add, _in_log(penalty, x), unadjusted(x))
 
-    # The slope of `loss` in 1 / theta at the Poisson fit, where `loss` is zero.
+    # The slope of the loss in 1 / theta at the Poisson fit, where the loss is zero.
     excess = rows.weighted((rows.y - mu) ** 2 - rows.y).sum() + (adjustment.leverage * mu).sum()
     poisson_is_optimal = ~(excess / 2 - adjustment.trend > 0)
 
@@ -208,7 +216,7 @@ def _best_theta(
     best, rivalled = jnp.exp(log_theta), finite & first & poisson_is_optimal
 
     def beats_poisson() -> Array:
-        return loss(best) + rows.weighted(flattening(rows.y, best)).sum() < 0
+        return penalty(best) + rows.weighted(theta_loss(rows.y, mu, best)).sum() < 0
 
     finite &= ~rivalled | cond(any_lane(rivalled), beats_poisson, lambda: rivalled)
     return jnp.where(finite, best, jnp.inf), found | ~finite, largest

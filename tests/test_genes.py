@@ -2,6 +2,8 @@
 
 from types import SimpleNamespace
 
+import jax
+import mpmath
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,6 +11,8 @@ from numpy.testing import assert_allclose
 from scipy import optimize, stats
 
 from jaxglm import Status, glm
+from jaxglm._data import Rows
+from jaxglm._theta import theta_derivatives
 
 from simulate import quietly
 
@@ -95,3 +99,21 @@ def test_a_gene_with_no_counts_in_one_group_has_a_likelihood_ratio_test(study):
     assert_allclose(row["statistic"], 2 * (limit - null), rtol=1e-7)
     assert row["pvalue"] < 0.01
     assert row["status"] == Status.SEPARATED
+
+
+@pytest.mark.parametrize("y", [[0, 1, 9, 10, 37, 4000], [0, 0.5, 9.5, 10, 37.25, 4000]])
+def test_derivatives_in_theta_against_mpmath(y):
+    y, mu, weights = np.array([y, [0.1, 3, 9, 14, 20, 4100], [1, 2, 1, 3, 1, 1]], float)
+
+    def loss(x):
+        theta, gamma = mpmath.exp(x), mpmath.loggamma
+        return sum(
+            w * (gamma(theta) - gamma(theta + a) - theta * x + (theta + a) * mpmath.log(theta + m))
+            for a, m, w in zip(y, mu, weights, strict=True)
+        )
+
+    derivatives = jax.jit(lambda rows, x: theta_derivatives(rows, mu)(x))
+    for x in (-8.0, 0.0, 3.0, 12.0):
+        with jax.enable_x64(True), mpmath.workdps(40):
+            found = derivatives(Rows(y, weights, 0 * y), x)
+            assert_allclose(found, [float(mpmath.diff(loss, x, n)) for n in (1, 2)], rtol=1e-8)
