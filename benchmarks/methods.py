@@ -4,6 +4,7 @@ The data are claim counts with two numbers and two factors. Each call gets a new
 new model with nothing cached. "Cold" is its first time in a process that has made the calls above.
 """
 
+import ast
 import sys
 import time
 import warnings
@@ -123,9 +124,10 @@ CALLS = {
 def timed(call, n):
     """The first call, and the best of three more."""
     code, seconds = compile(call, call, "eval"), []
+    read = {node.id for node in ast.walk(ast.parse(call)) if isinstance(node, ast.Name)}
     for _ in range(4):
         inputs = Inputs(n)
-        names = {name: getattr(inputs, name) for name in code.co_names if hasattr(inputs, name)}
+        names = {name: getattr(inputs, name) for name in read if hasattr(inputs, name)}
         start = time.perf_counter()
         jax.block_until_ready(eval(code, globals() | names))
         seconds.append(time.perf_counter() - start)

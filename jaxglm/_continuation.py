@@ -109,7 +109,11 @@ class Continuation:
         for i, some in enumerate(filled):
             if blocks:
                 start = jax.tree.map(lambda x: x[-1:], blocks[-1])
-                guess = _extrapolated(filled[i - 1], np.nan_to_num(blocks[-1].coef), some)
+                # Where some predictors have no mean, only a start that has been fitted is safe.
+                ahead = (
+                    np.full_like(some, filled[i - 1, -1]) if problem.likelihood.has_edges else some
+                )
+                guess = _extrapolated(filled[i - 1], np.nan_to_num(blocks[-1].coef), ahead)
             blocks.append(self._block(problem, some, start, guess))
         return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(alphas)], *blocks)
 
@@ -169,5 +173,5 @@ def _extrapolated(known: np.ndarray, coef: np.ndarray, alphas: np.ndarray) -> np
     with np.errstate(divide="ignore", invalid="ignore"):
         reach = np.log(alphas / known[-1]) / np.log(known[-1] / known[_LANES // 2])
     # Far beyond the known fits, or from equal alphas, the line says nothing.
-    guess = last + np.where(reach <= 3, reach, 0)[:, None] * (last - middle)
+    guess = last + np.where(np.abs(reach) <= 3, reach, 0)[:, None] * (last - middle)
     return np.where(guess * last > 0, guess, 0).astype(coef.dtype)

@@ -11,6 +11,7 @@ from jaxglm._objective import Form
 from jaxglm._problem import Job, Settings
 
 _WARM_UP = 2**18  # rows times fits, from which float32 sweeps repay compiling a second loop
+_WARM_UP_TRACED = 2**15  # the same in a caller's program, which is compiled to be run many times
 _LARGE = 2**24  # multiplications in one curvature
 _TYPICAL_RESAMPLES = 2048
 
@@ -30,7 +31,8 @@ def settings_for(job: Job) -> Settings:
     elif job.n_fits is None and job.intercept and wide and not descent:
         basis = "centred"  # enough for most single fits, and the second pass takes the others
     lanes, chunk = blocking(n, q, count, problem.takes_turns)
-    warm_up = job.n_fits is not None and wide and n * count >= _WARM_UP and not descent
+    repaid = n * count >= (_WARM_UP if job.on_host else _WARM_UP_TRACED)
+    warm_up = job.n_fits is not None and wide and repaid and not descent
     large = job.n_fits is None and n * q * q >= _LARGE and wide and not descent
     form: Form = "root"
     if problem.net is not None and not descent and (problem.net.has_l1 or not covariance):
@@ -45,7 +47,7 @@ def settings_for(job: Job) -> Settings:
         warm_up=warm_up,
         large=large,
         # It sends a few more fits to the second pass, which a small host job may never compile.
-        by_slope=warm_up or large or not (job.on_host or descent),
+        by_slope=warm_up or large or (covariance and not job.on_host and not descent),
         chunk=chunk,
         lanes=lanes,
         lean=resampling or problem.candidate is not None,

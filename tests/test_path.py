@@ -35,9 +35,12 @@ def test_ridge_with_alphas_in_the_callers_order():
 def test_wide_sparse_matrix_with_a_free_column():
     X, y = problem("binomial", n=60, p=20_000)
     X, factor = np.where(X > 1.5, X, 0), np.r_[0, np.ones(19_999)]
-    result = jaxglm.path(sparse.csr_array(X), y, "binomial", factor=factor, n_alphas=20)
+    result = jaxglm.path(sparse.csr_array(X), y, "binomial", factor=factor, n_alphas=30)
     assert_array_equal(np.flatnonzero(result.coef[0]), [0, 1])
     assert_optimal(result, X, y, factor=factor)
+    repeated = result.alphas[[5] * 20 + [7]]  # which show no trend to follow
+    again = jaxglm.path(sparse.csr_array(X), y, "binomial", factor=factor, alphas=repeated)
+    assert_optimal(again, X, y, factor=factor)
 
 
 def test_cross_validation_equals_a_loop_over_folds():
