@@ -117,7 +117,7 @@ def test_clusters_stay_with_their_rows(data):
     model = glm("y ~ x", table, "binomial")
     wanted = model.robust(cluster="site")
     assert_same_model(model.robust(cluster=table.dropna().site), wanted)
-    table.sort_values("site", inplace=True)
+    table["site"] = np.sort(table.site)
     assert_same_model(model.robust(cluster="site"), wanted)
 
 
