@@ -18,12 +18,11 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.bench
-	$(BIN)/python -m pip install -q --no-deps adelie  # its pin would downgrade NumPy
+bench: $(VENV)/.bench .venv-3.14/.peers .venv-3.11/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 gpu: $(VENV)/.dev $(VENV)/.bench
-	$(BIN)/python -m pip install -q "jax[cuda12]"
+	$(BIN)/python -m pip install -q "jax[cuda13]"
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(MAKE) test bench OPTIMIZE=1
 
 $(VENV)/.base: pyproject.toml
@@ -33,4 +32,10 @@ $(VENV)/.base: pyproject.toml
 
 $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
 	$(BIN)/python -m pip install -q -e ".[$*]"
+	touch $@
+
+# Peers with no build for this Python.
+.venv-%/.peers: pyproject.toml $(VENV)/.base
+	python$* -m venv --without-pip .venv-$*
+	$(BIN)/python -m pip --python .venv-$* install -q --group peers-$*
 	touch $@

@@ -4,7 +4,6 @@ import gc
 import itertools
 import os
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -18,8 +17,6 @@ if not os.environ.get("OPTIMIZE"):
         "--xla_cpu_parallel_codegen_split_count=1",
     ]
     os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
-    if version("jaxlib").startswith("0.10."):
-        flags.append("--xla_cpu_use_fusion_emitters=false")
     os.environ["XLA_FLAGS"] = " ".join(flags)
 
 

@@ -53,7 +53,8 @@ def rustystats(design):
 
 def pydeseq2(design, cox_reid):
     """Its per-gene steps, without the shrinkage of dispersions: means, dispersion, coefficients."""
-    from pydeseq2.utils import fit_alpha_mle, irls_solver
+    from pydeseq2.dispersions import fit_alpha_mle
+    from pydeseq2.glm import irls_solver
 
     (n, q), inverse = design.shape, np.linalg.pinv(design)
     sizes = np.ones(n)

@@ -1,12 +1,14 @@
 """Timing several contenders on one job, each in its own process, in alternating rounds."""
 
-import multiprocessing
 import os
+import pickle
 import resource
+import subprocess
 import sys
 import time
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +17,9 @@ ROUNDS = 5
 AGREEMENT = 1e-3  # a peer whose answer is further from ours is not credited with its time
 THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS")
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+ROOT = Path(__file__).parent.parent
+# Peers with no build for this Python run in an older one, which `make bench` sets up.
+OLDER_PYTHON = {"glum": "3.14", "PyDESeq2": "3.14", "rustystats": "3.11", "adelie": "3.11"}
 
 
 class Contender(NamedTuple):
@@ -42,51 +47,70 @@ class Timing(NamedTuple):
     answer: dict
 
 
-def _serve(contender, job, pipe):
+def _send(pipe, message):
+    pickle.dump(message, pipe)
+    pipe.flush()
+
+
+def serve():
+    """Be one contender: read its job from standard input, and then run it whenever asked."""
+    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a peer prints must not pass for a reply
     warnings.simplefilter("ignore")
+    contender, job = pickle.load(requests)
     try:
         call = contender.prepare(job)
-    except ImportError:
+    except ImportError as error:
+        print(f"{contender.name} is skipped: {error}", file=sys.stderr)
         call = None
-    pipe.send(call is not None)
-    while call is not None and pipe.recv():
+    _send(replies, call is not None)
+    while call is not None and pickle.load(requests):
         start = time.perf_counter()
         answer = call()
         seconds = time.perf_counter() - start
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         units = len(next(iter(answer.values())))
-        sample = {name: values[:16] for name, values in answer.items()}
-        pipe.send((seconds, units, peak / 2 ** (20 if sys.platform == "darwin" else 10), sample))
+        # As lists, since NumPy 1 cannot unpickle the arrays of NumPy 2.
+        sample = {name: np.asarray(values[:16]).tolist() for name, values in answer.items()}
+        megabytes = peak / 2 ** (20 if sys.platform == "darwin" else 10)
+        _send(replies, (seconds, units, megabytes, sample))
+
+
+def _ask(process, message):
+    _send(process.stdin, message)
+    return pickle.load(process.stdout)
 
 
 def _launch(contender, job):
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    saved = dict(os.environ)
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the processes share one GPU
-    os.environ.update(dict.fromkeys(THREAD_LIMITS, "1") if contender.loops else {})
-    context.Process(target=_serve, args=(contender, job, theirs), daemon=True).start()
-    os.environ.clear()
-    os.environ.update(saved)
-    theirs.close()
-    return ours if ours.recv() else None
+    older = OLDER_PYTHON.get(contender.name.split()[0])
+    python = ROOT / f".venv-{older}/bin/python" if older else sys.executable
+    settings = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # the processes share one GPU
+    settings |= dict.fromkeys(THREAD_LIMITS, "1") if contender.loops else {}
+    process = subprocess.Popen(
+        [python, "-c", "from benchmarks.harness import serve; serve()"],
+        cwd=ROOT,
+        env=os.environ | settings,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+    )
+    return process if _ask(process, (contender, job)) else None
 
 
 def race(contenders, job):
     """The best time of each contender. Alternating them spreads a busy spell over all alike."""
-    pipes = {c: pipe for c in contenders if (pipe := _launch(c, job))}
-    runs = {contender: [] for contender in pipes}
+    processes = {c: process for c in contenders if (process := _launch(c, job))}
+    runs = {contender: [] for contender in processes}
     for _ in range(1 + ROUNDS):
-        for contender, pipe in pipes.items():
-            pipe.send(True)
-            runs[contender].append(pipe.recv())
+        for contender, process in processes.items():
+            runs[contender].append(_ask(process, True))
             time.sleep(0.15)  # for BLAS threads to stop spinning
-    for pipe in pipes.values():
-        pipe.send(False)
+    for process in processes.values():
+        process.communicate(pickle.dumps(False))
     timings = {}
     for contender, (first, *rest) in runs.items():
         best = min(run[0] for run in rest)
-        _, units, megabytes, answer = rest[-1]
+        _, units, megabytes, sample = rest[-1]
+        answer = {name: np.array(values) for name, values in sample.items()}
         credit = CORES if contender.loops else 1
         timings[contender.name] = Timing(best / units / credit, first[0] - best, megabytes, answer)
     return timings

@@ -4,9 +4,6 @@
 array([36.])
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
 from jaxglm._bootstrap import bootstrap
 from jaxglm._descent import Descent
 from jaxglm._families import Family, NegativeBinomial, Tweedie
@@ -22,19 +19,12 @@ from jaxglm._scoring import Fisher
 from jaxglm._screen import Screen, screen
 from jaxglm._status import FitWarning, Status
 
-if TYPE_CHECKING:
-    from jaxglm._model.batch import ModelBatch
-    from jaxglm._model.glm import glm
-    from jaxglm._model.model import Model
-    from jaxglm._model.resamples import ModelBootstrap
-
-# These need pandas, which is slow to import, so they are loaded on first use.
-_LAZY = {
-    "glm": "_model.glm",
-    "Model": "_model.model",
-    "ModelBatch": "_model.batch",
-    "ModelBootstrap": "_model.resamples",
-}
+# These need pandas or scikit-learn, which are slow to import.
+lazy import jaxglm.sklearn as sklearn  # noqa: F401
+lazy from jaxglm._model.batch import ModelBatch
+lazy from jaxglm._model.glm import glm
+lazy from jaxglm._model.model import Model
+lazy from jaxglm._model.resamples import ModelBootstrap
 
 __all__ = [
     "Bootstrap",
@@ -61,14 +51,6 @@ __all__ = [
     "path",
     "screen",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    if name == "sklearn":
-        return importlib.import_module("jaxglm.sklearn")
-    if name not in _LAZY:
-        raise AttributeError(f"module 'jaxglm' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"jaxglm.{_LAZY[name]}"), name)
 
 
 def __dir__() -> list[str]:

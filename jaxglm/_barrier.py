@@ -13,7 +13,7 @@ from jaxglm._precision import tolerances
 from jaxglm._status import Status
 from jaxglm._tree import Record
 
-Expansion = tuple[Array, Array, Array]
+type Expansion = tuple[Array, Array, Array]
 
 _FIRST_STRENGTH = 1e-2
 _DECAY = 1e-2
@@ -33,7 +33,7 @@ class Barrier(Record):
     anchor: Array  # (q,) the latest optimum with every row clear of the edges
 
     @staticmethod
-    def first(typical: Array, coef: Array) -> "Barrier":
+    def first(typical: Array, coef: Array) -> Barrier:
         zero = jnp.zeros_like(typical)
         return Barrier(zero + _FIRST_STRENGTH, typical, zero, zero + jnp.inf, coef)
 
@@ -83,7 +83,7 @@ class Barrier(Record):
 
     def lowered(
         self, design: Design, likelihood: Likelihood, rows: Rows, coef: Array
-    ) -> tuple["Barrier", Array, Array]:
+    ) -> tuple[Barrier, Array, Array]:
         """From the optimum under this barrier: the next one, a status, and the optimum made valid.
 
         The status is `NOT_CONVERGED` until the barrier is as low as rounding allows. Then either

@@ -5,17 +5,16 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+lazy from tqdm import tqdm
 
 from jaxglm._devices import local_devices
 from jaxglm._precision import host_scope
-
-T = TypeVar("T")
 
 _CACHED_ENTRIES = 2**16  # rows times fits in one piece of a sweep, for a CPU's cache
 _BLOCK_ENTRIES = 2**20  # any array of a block has at most twice this many entries
@@ -64,7 +63,7 @@ def repair_lanes(n: int, q: int) -> int:
     return min(_capacity()[0] // 1024, power_of_two(2 * _capacity()[0] // (n * q)))
 
 
-def map_blocks(f: Callable[[np.ndarray], T], indices: np.ndarray, lanes: int) -> T:
+def map_blocks[T](f: Callable[[np.ndarray], T], indices: np.ndarray, lanes: int) -> T:
     """Call `f` on blocks of `lanes` indices, and join its results as NumPy arrays.
 
     The last block is filled up with repeats, so that all have one shape. XLA spreads a block badly
@@ -90,7 +89,8 @@ def map_blocks(f: Callable[[np.ndarray], T], indices: np.ndarray, lanes: int) ->
         run(0)
     else:
         on_cpu = local_devices()[0].platform == "cpu"
-        pool = ThreadPoolExecutor(min(2 * _cores(), _MAX_THREADS) if on_cpu else _DEVICE_THREADS)
+        threads = min(2 * (os.process_cpu_count() or 1), _MAX_THREADS)
+        pool = ThreadPoolExecutor(threads if on_cpu else _DEVICE_THREADS)
         try:
             with progress(total=len(indices), unit=" fits") as bar:
                 for size in pool.map(run, starts):
@@ -102,17 +102,11 @@ def map_blocks(f: Callable[[np.ndarray], T], indices: np.ndarray, lanes: int) ->
 
 def progress(steps: Iterable[Any] | None = None, **options: Any) -> Any:
     """A progress bar that appears only in a terminal or a notebook, and only after two seconds."""
-    from tqdm import tqdm  # noqa: PLC0415
-
     silent = False if "ipykernel" in sys.modules else None
     return tqdm(steps, delay=2, leave=False, disable=silent, **options)
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def scan_blocks(f: Callable[[Any], T], count: int, lanes: int) -> T:
+def scan_blocks[T](f: Callable[[Any], T], count: int, lanes: int) -> T:
     """`map_blocks` over `range(count)`, as part of a JAX program."""
     if count <= lanes:
         return f(slice(None))

@@ -6,20 +6,16 @@ not taken would otherwise turn the gradient into NaN.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
-
-T = TypeVar("T")
 
 STIRLING_FROM = 10
 
 
-def with_slope(f: Callable[[Array], T], x: Array) -> tuple[T, T]:
+def with_slope[T](f: Callable[[Array], T], x: Array) -> tuple[T, T]:
     """The value and the derivative of an elementwise function."""
     return jax.jvp(f, (x,), (jnp.ones_like(x),))
 
@@ -28,38 +24,6 @@ def with_curvature(f: Callable[[Array], Array], x: Array) -> tuple[Array, Array,
     """The value and the first two derivatives of an elementwise function."""
     (value, slope), (_, curvature) = with_slope(lambda x: with_slope(f, x), x)
     return value, slope, curvature
-
-
-@jax.jit
-def _log(x: Array, x_minus_one: Array) -> Array:
-    """The logarithm in float64, to two units in the last place.
-
-    JAX 0.10 computes its own one element at a time on a CPU, three times more slowly than this.
-    """
-    # Write x = m 2^e with m within a factor sqrt(2) of 1; then log m = 2 artanh((m - 1) / (m + 1)).
-    bits = lax.bitcast_convert_type(x, jnp.int64)
-    shifted = bits - np.float64(math.sqrt(0.5)).view(np.int64)
-    e = (lax.shift_right_logical(shifted, np.int64(32)).astype(jnp.int32) >> 20).astype(x.dtype)
-    m = lax.bitcast_convert_type(bits - (shifted & np.int64(-(2**52))), x.dtype)
-    f = jnp.where(e == 0, x_minus_one, m - 1)
-    s = f / (2 + f)
-    series = sum_series([2 / odd for odd in range(3, 23, 2)], s * s) * s * s
-    special = jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, x, jnp.nan))
-    return jnp.where((x > 0) & (x < jnp.inf), f - s * (f - series) + e * math.log(2), special)
-
-
-@jax.custom_jvp
-def log(x: Array) -> Array:
-    return _log(x, x - 1) if x.dtype == jnp.float64 else jnp.log(x)
-
-
-@jax.custom_jvp
-def log1p(x: Array) -> Array:
-    return _log(1 + x, x) if x.dtype == jnp.float64 else jnp.log1p(x)
-
-
-log.defjvps(lambda tangent, _, x: tangent / x)
-log1p.defjvps(lambda tangent, _, x: tangent / (1 + x))
 
 
 def sum_series(coefficients: Sequence[float], x: Array) -> Array:
@@ -97,7 +61,7 @@ def times_log(y: Array, x: Array, log_x: Array) -> Array:
 @jax.custom_jvp
 def log_ratio(a: Array, b: Array, shift: Array) -> Array:
     """log((a + shift) / (b + shift)), for a ratio near 1 or far from it."""
-    return jnp.sign(a - b) * log1p(jnp.abs(a - b) / (jnp.minimum(a, b) + shift))
+    return jnp.sign(a - b) * jnp.log1p(jnp.abs(a - b) / (jnp.minimum(a, b) + shift))
 
 
 # Autodiff would square the ratio, which can overflow.
@@ -115,7 +79,7 @@ def divergence(y: Array, mu: Array, log_mu: Array) -> Array:
     underflow = jnp.where((y > 0) & (mu < floor), log_mu - math.log(floor), 0)
     # ratio - 1 and its logarithm share their rounding error, which cancels near ratio = 1.
     linear = jnp.where(mu < floor, mu - y, y * (ratio - 1))
-    return jnp.where(y > 0, linear - y * (log(ratio) + underflow), mu)
+    return jnp.where(y > 0, linear - y * (jnp.log(ratio) + underflow), mu)
 
 
 def stirling_error(x: Array) -> Array:
@@ -129,7 +93,7 @@ def stirling_error(x: Array) -> Array:
     # Gamma(x + 10) = x (x + 1) ... (x + 9) Gamma(x), which is arranged here to take two logarithms.
     top = 1 / (low + shift)
     rising = math.prod((low + i) * top for i in range(1, shift))
-    recurrence = -(low + 0.5) * log(low * top) - log(rising) - shift
+    recurrence = -(low + 0.5) * jnp.log(low * top) - jnp.log(rising) - shift
     return stirling_series(1 / jnp.where(small, x + shift, x)) + jnp.where(small, recurrence, 0)
 
 
@@ -142,9 +106,9 @@ def stirling_series(inverse: Array) -> Array:
 def poisson_peak(x: Array) -> Array:
     """x log x - x - log x!, the Poisson log density at its mean, without the cancellation."""
     positive = jnp.where(x > 0, x, 1)
-    return jnp.where(x > 0, -log(2 * math.pi * positive) / 2 - stirling_error(positive), 0)
+    return jnp.where(x > 0, -jnp.log(2 * math.pi * positive) / 2 - stirling_error(positive), 0)
 
 
 def flattening(y: Array, theta: Array) -> Array:
     """How much lower the negative binomial log density is than the Poisson one, at mu = y."""
-    return log1p(y / theta) / 2 - stirling_error(y + theta) + stirling_error(theta)
+    return jnp.log1p(y / theta) / 2 - stirling_error(y + theta) + stirling_error(theta)

@@ -21,7 +21,7 @@ from jaxglm._tree import Record, cast, static
 _CHUNK = 2**15  # rows
 _DENSE_ENTRIES = 2**20
 _SCATTER_COST = 40  # of one scattered addition, in the multiplications of a matrix product
-_UNCHECKED: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+_UNCHECKED: Any = frozendict({"mode": "promise_in_bounds", "wrap_negative_indices": False})
 
 
 class Lookup(Record):
@@ -61,7 +61,7 @@ class Codes(Source):
     values: Any  # (s, n), or None if all are 1
     table: Lookup
 
-    def design(self, present: Array, intercept: bool, chunk: int) -> "Coded":
+    def design(self, present: Array, intercept: bool, chunk: int) -> Coded:
         (n, p), shift, blank = self.shape, int(intercept), self.table.shape[0]
         full = jnp.concatenate([jnp.ones((shift, n), self.dtype), self.full.astype(self.dtype)])
         table = cast(self.table, self.dtype)
@@ -113,14 +113,14 @@ class Coded(Design):
     def for_gram(self) -> Self:
         return self._replace(chunk=self.chunk and max(self.chunk, self.table.shape[0] ** 2 // 4))
 
-    def part(self, start: Any, size: int) -> "Coded":
+    def part(self, start: Any, size: int) -> Coded:
         def cut(x: Any) -> Any:
             return None if x is None else lax.dynamic_slice_in_dim(x, start, size, 1)
 
         full = self.full.part(start, size)
         return Coded(full, self.places, cut(self.codes), cut(self.values), self.table)
 
-    def take(self, rows: Array) -> "Coded":
+    def take(self, rows: Array) -> Coded:
         values = None if self.values is None else self.values[:, rows]
         return Coded(self.full.take(rows), self.places, self.codes[:, rows], values, self.table)
 

@@ -34,7 +34,7 @@ class Point(NamedTuple):
     status: Any
 
     @staticmethod
-    def of(estimate: Estimate) -> "Point":
+    def of(estimate: Estimate) -> Point:
         return Point(estimate.coef, estimate.deviance, estimate.theta, estimate.status)
 
     def objective(self, basis: Basis, problem: Problem) -> tuple[Objective, Array]:

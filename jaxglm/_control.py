@@ -6,20 +6,18 @@ Elsewhere they are JAX's own.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-
-T = TypeVar("T")
 
 
 def _axes(tree: Any) -> set[str]:
     return {axis for x in jax.tree.leaves(tree) for axis in jax.typeof(x).manual_axis_type.varying}
 
 
-def varying(tree: T) -> T:
+def varying[T](tree: T) -> T:
     if not (manual := jax.sharding.get_abstract_mesh().manual_axes):
         return tree
     return jax.tree.map(
@@ -27,7 +25,7 @@ def varying(tree: T) -> T:
     )
 
 
-def varying_as(inputs: Any, results: T) -> T:
+def varying_as[T](inputs: Any, results: T) -> T:
     """Undo `varying` for axes along which no input differs, and so no result."""
 
     def one(x: Array) -> Array:
@@ -38,13 +36,13 @@ def varying_as(inputs: Any, results: T) -> T:
     return jax.tree.map(one, results)
 
 
-def while_loop(going: Callable[[T], Array], body: Callable[[T], T], first: T) -> T:
+def while_loop[T](going: Callable[[T], Array], body: Callable[[T], T], first: T) -> T:
     return lax.while_loop(going, lambda carry: varying(body(carry)), varying(first))
 
 
-def fori_loop(count: Any, body: Callable[[Array, T], T], first: T) -> T:
+def fori_loop[T](count: Any, body: Callable[[Array, T], T], first: T) -> T:
     return lax.fori_loop(0, count, lambda i, carry: varying(body(i, carry)), varying(first))
 
 
-def cond(flag: Array | bool, yes: Callable[..., T], no: Callable[..., T], *operands: Any) -> T:
+def cond[T](flag: Array | bool, yes: Callable[..., T], no: Callable[..., T], *operands: Any) -> T:
     return lax.cond(flag, lambda *xs: varying(yes(*xs)), lambda *xs: varying(no(*xs)), *operands)

@@ -100,4 +100,4 @@ def _penalized_step(objective: Objective, model: Quadratic) -> tuple[Array, Arra
     return jnp.where(flat & idle, -model.coef, step), found & jnp.all(~flat | idle)
 
 
-FORMS = {"root": Root(), "matrix": Matrix(), "operator": Operator()}
+FORMS = frozendict({"root": Root(), "matrix": Matrix(), "operator": Operator()})

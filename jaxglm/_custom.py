@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxglm._calculus import log, log1p, magnitude, with_curvature, with_slope
+from jaxglm._calculus import magnitude, with_curvature, with_slope
 from jaxglm._control import fori_loop
 from jaxglm._families import Family
 from jaxglm._links import Link, Mean
 from jaxglm._precision import host_scope
 from jaxglm._tree import is_traced, select, static
 
-Function = Callable[..., Array]
-Interval = tuple[float, float]
+type Function = Callable[..., Array]
+type Interval = tuple[float, float]
 
 _REAL: Interval = (-math.inf, math.inf)
 _DOMAINS = (_REAL, (0.0, math.inf), (-math.inf, 0.0))
@@ -104,8 +104,8 @@ class CustomLink(Link):
 def _mean_of(mu: Array) -> Mean:
     """A mean too close to 0 or 1 for its logarithm to be differentiated counts as being there."""
     vanished, certain = jnp.abs(mu) < jnp.finfo(mu.dtype).tiny ** 0.45, mu == 1
-    log_mu = jnp.where(vanished, -jnp.inf, log(jnp.where(vanished, 1, mu)))
-    log_complement = jnp.where(certain, -jnp.inf, log1p(-jnp.where(certain, 0, mu)))
+    log_mu = jnp.where(vanished, -jnp.inf, jnp.log(jnp.where(vanished, 1, mu)))
+    log_complement = jnp.where(certain, -jnp.inf, jnp.log1p(-jnp.where(certain, 0, mu)))
     return Mean(mu - lax.stop_gradient(jnp.where(vanished, mu, 0)), log_mu, 1 - mu, log_complement)
 
 

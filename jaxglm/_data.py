@@ -23,7 +23,7 @@ class Rows(NamedTuple):
     leverage: Array | None = None  # per unit of weight, if Firth's adjustment is to use it
 
     @staticmethod
-    def weighing(values: Array) -> "Rows":
+    def weighing(values: Array) -> Rows:
         """Only to carry `values` through a sweep, as weights."""
         return Rows(values, values, values)
 
@@ -37,10 +37,10 @@ class Rows(NamedTuple):
     def average(self, values: Array) -> Array:
         return self.weighted(values).sum() / self.weights.sum()
 
-    def map(self, f: Callable[[Array], Array]) -> "Rows":
+    def map(self, f: Callable[[Array], Array]) -> Rows:
         return jax.tree.map(f, self)
 
-    def without(self, dropped: Array) -> "Rows":
+    def without(self, dropped: Array) -> Rows:
         return self._replace(weights=jnp.where(dropped, 0, self.weights))
 
 

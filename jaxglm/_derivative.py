@@ -27,7 +27,7 @@ from jaxglm._status import Status
 from jaxglm._theta import uses_cox_reid
 from jaxglm._tree import select
 
-Inputs = tuple[Array, Problem]  # X, with anything that is not finite set to zero, and the rest
+type Inputs = tuple[Array, Problem]  # X, with anything that is not finite set to zero, and the rest
 
 
 def differentiable(intercept: bool, estimate: Estimate, inputs: Inputs) -> Estimate:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+lazy import optax
 
 from jaxglm._control import while_loop
 from jaxglm._data import Rows
@@ -77,8 +78,6 @@ def descend(
     objective: Objective, start: Descended, mean_squares: Array, active: Array, solver: Descent
 ) -> Descended:
     """Run the optimizer until the gradient is small. The caller judges where it has arrived."""
-    import optax  # noqa: PLC0415  (slow to import, and only this solver needs it)
-
     rows, likelihood, n = objective.rows, objective.likelihood, len(objective.rows.y)
     size = solver.batch_size if solver.batch_size and solver.batch_size < n else None
     default = optax.lbfgs()

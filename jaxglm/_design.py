@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +16,12 @@ from jaxglm._data import Rows
 from jaxglm._precision import dot
 from jaxglm._tree import Record, static
 
-T = TypeVar("T")
-
 _TABLE_ENTRIES = 2**22  # the most column products to hold at once
 _TABLE_LANES = 4  # the fewest fits that repay building them
 _BAND = 96  # the fewest columns in a band of X'WX
 
 
-def _add(one: T, other: T) -> T:
+def _add[T](one: T, other: T) -> T:
     return jax.tree.map(jnp.add, one, other)
 
 
@@ -44,18 +42,18 @@ class Design(Record):
     def height(self) -> int:
         raise NotImplementedError
 
-    def part(self, start: Any, size: int) -> "Design":
+    def part(self, start: Any, size: int) -> Design:
         """Consecutive rows, held in memory."""
         raise NotImplementedError
 
-    def take(self, rows: Array) -> "Design":
+    def take(self, rows: Array) -> Design:
         """Any rows, held in memory."""
         raise NotImplementedError
 
-    def rescaled(self, divisors: Array) -> "Design":
+    def rescaled(self, divisors: Array) -> Design:
         raise NotImplementedError
 
-    def centred(self, centre: Array) -> tuple["Design", Array]:
+    def centred(self, centre: Array) -> tuple[Design, Array]:
         """With multiples of the intercept taken from other columns, and those that were taken."""
         raise NotImplementedError
 
@@ -82,13 +80,13 @@ class Design(Record):
         """(q,) The largest magnitude in each column. `like` is any `(n,)` array."""
         return self.total(lambda part, _: part.largest(like), Rows.weighing(like), jnp.maximum)
 
-    def times(self, matrix: Array) -> "Design":
+    def times(self, matrix: Array) -> Design:
         return Mapped(self, (matrix,), "times", chunk=self.chunk)
 
-    def absolute(self) -> "Design":
+    def absolute(self) -> Design:
         return Mapped(self, (), "absolute", chunk=self.chunk)
 
-    def squared(self) -> "Design":
+    def squared(self) -> Design:
         return Mapped(self, (), "squared", chunk=self.chunk)
 
     def row_variances(self, root: Array) -> Array:
@@ -107,7 +105,7 @@ class Design(Record):
         rows = Rows.weighing(weights)
         return self.total(lambda part, rows: part.spread(centre, rows.weights), rows)
 
-    def vectorized(self, rows: Rows) -> tuple["Design", Rows]:
+    def vectorized(self, rows: Rows) -> tuple[Design, Rows]:
         """The same problem, with any absent rows added that make a sweep faster."""
         return self, rows
 
@@ -116,8 +114,8 @@ class Design(Record):
         count = -(-self.height // (self.chunk or self.height))
         return count, min(self.height, _whole_vectors(-(-self.height // count)))
 
-    def total(
-        self, f: Callable[["Design", Rows], T], rows: Rows, combine: Callable[[T, T], T] = _add
+    def total[T](
+        self, f: Callable[[Design, Rows], T], rows: Rows, combine: Callable[[T, T], T] = _add
     ) -> T:
         """Sum `f` over chunks of rows, so that its intermediate arrays stay in cache."""
         n, (count, size) = self.height, self._chunks()
@@ -133,7 +131,7 @@ class Design(Record):
         zero = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(piece, 0))
         return fori_loop(count, lambda i, total: combine(total, piece(i)), zero)
 
-    def _by_row(self, f: Callable[["Design"], Array]) -> Array:
+    def _by_row(self, f: Callable[[Design], Array]) -> Array:
         n, (count, size) = self.height, self._chunks()
         starts = jnp.minimum(jnp.arange(count) * size, n - size)
         pieces = lax.map(lambda start: f(self.part(start, size)), starts)
@@ -172,13 +170,13 @@ class Dense(Design):
     def height(self) -> int:
         return self.columns.shape[1]
 
-    def part(self, start: Any, size: int) -> "Dense":
+    def part(self, start: Any, size: int) -> Dense:
         whole = size == self.height
         return Dense(
             self.columns if whole else lax.dynamic_slice_in_dim(self.columns, start, size, axis=1)
         )
 
-    def take(self, rows: Array) -> "Dense":
+    def take(self, rows: Array) -> Dense:
         return Dense(self.columns[:, rows])
 
     def rescaled(self, divisors: Array) -> Self:

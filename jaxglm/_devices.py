@@ -1,19 +1,17 @@
 """Spreading the blocks of a batch over this process's devices."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-T = TypeVar("T")
-
 
 def local_devices() -> list[Any]:
     """All of them, unless the caller has chosen one with `jax.default_device`."""
-    chosen = jax.config.jax_default_device is not None  # type: ignore[attr-defined]
+    chosen = jax.config.jax_default_device is not None
     return list(jax.device_put(0).devices()) if chosen else jax.local_devices()
 
 
@@ -22,11 +20,11 @@ def mesh_for(blocks: float) -> Mesh:
     return Mesh(np.array(local_devices()[: None if blocks > 1 else 1]), ("fits",))
 
 
-def replicated(tree: T, mesh: Mesh) -> T:
+def replicated[T](tree: T, mesh: Mesh) -> T:
     return jax.device_put(tree, NamedSharding(mesh, P()))
 
 
-def across(mesh: Mesh | None, f: Callable[..., T], axes: Any) -> Callable[..., T]:
+def across[T](mesh: Mesh | None, f: Callable[..., T], axes: Any) -> Callable[..., T]:
     """`f` on each device's share of the fits, which lie along `axes` as for `vmap`.
 
     The devices exchange nothing, so a slow fit delays only its own.
@@ -49,7 +47,7 @@ def is_sharded(tree: Any) -> bool:
     return any(m.shape[a] > 1 for m in meshes for a in m.axis_names if a not in m.manual_axes)
 
 
-def automatic(f: Callable[..., T], *tree: Any) -> T:
+def automatic[T](f: Callable[..., T], *tree: Any) -> T:
     """`f(*tree)`, with the compiler placing its steps even on a mesh of explicit axes."""
     meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree))
     if not (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)):

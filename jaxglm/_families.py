@@ -12,13 +12,13 @@ from jaxglm._calculus import (
     box_cox,
     divergence,
     flattening,
-    log,
     log_ratio,
     poisson_peak,
     times_log,
 )
 from jaxglm._links import LINKS, Link, Mean, NegativeBinomialLogit
 from jaxglm._tree import Record, is_traced, static
+lazy from jaxglm._custom import family_from_cumulant
 
 
 class Family(Record):
@@ -85,7 +85,7 @@ class Family(Record):
         normalizer: Callable[[Array, Array], Array] | None = None,
         has_dispersion: bool = False,
         domain: tuple[float, float] | None = None,
-    ) -> "Family":
+    ) -> Family:
         """The family with log density (y t - b(t)) / dispersion + normalizer(y, dispersion).
 
         `b` acts elementwise. The mean b', the variance b'' and the canonical link follow by
@@ -96,12 +96,10 @@ class Family(Record):
         >>> np.exp(jaxglm.fit([[0.0], [1.0]], [4, 12], poisson).coef).round(6)
         array([4., 3.])
         """
-        from jaxglm._custom import family_from_cumulant  # noqa: PLC0415  (it subclasses this)
-
         return family_from_cumulant(b, normalizer, has_dispersion, domain)
 
     @staticmethod
-    def named(name: "str | Family") -> "Family":
+    def named(name: str | Family) -> Family:
         """The built-in family of this name, in any letter case.
 
         >>> jaxglm.Family.named("Poisson").name
@@ -135,7 +133,7 @@ class Gaussian(Family):
         return jnp.ones_like(mean.value)
 
     def saturated(self, y: Array, dispersion: Array) -> Array | None:
-        return -log(2 * math.pi * dispersion) / 2 + 0 * y
+        return -jnp.log(2 * math.pi * dispersion) / 2 + 0 * y
 
 
 class Binomial(Family):
@@ -225,7 +223,7 @@ class Gamma(Family):
 
     def half_deviance(self, y: Array, mean: Mean) -> Array:
         ratio = y / mean.value
-        return ratio - 1 - log(ratio)
+        return ratio - 1 - jnp.log(ratio)
 
     def loss(self, y: Array, mean: Mean) -> Array:
         return y * jnp.exp(-mean.log) + mean.log
@@ -237,7 +235,7 @@ class Gamma(Family):
         return slope.log**2
 
     def saturated(self, y: Array, dispersion: Array) -> Array | None:
-        return poisson_peak(1 / dispersion) - log(y * dispersion)
+        return poisson_peak(1 / dispersion) - jnp.log(y * dispersion)
 
 
 class InverseGaussian(Family):
@@ -261,7 +259,7 @@ class InverseGaussian(Family):
         return slope.log**2 * jnp.exp(-mean.log)
 
     def saturated(self, y: Array, dispersion: Array) -> Array | None:
-        return -(log(2 * math.pi * dispersion) + 3 * log(y)) / 2
+        return -(jnp.log(2 * math.pi * dispersion) + 3 * jnp.log(y)) / 2
 
 
 class Tweedie(Family):
@@ -301,7 +299,7 @@ class Tweedie(Family):
 
     def half_deviance(self, y: Array, mean: Mean) -> Array:
         a, positive = 2 - self.power, y > 0
-        log_y = log(jnp.where(positive, y, 1))
+        log_y = jnp.log(jnp.where(positive, y, 1))
         log_ratio = jnp.where(positive, mean.log - log_y, jnp.clip(mean.log, -80, 80))
         natural = box_cox(log_ratio, a - 1)
         amount = jnp.exp(a * log_y) * (box_cox(log_ratio, a) - natural)
@@ -383,16 +381,18 @@ class NegativeBinomial(Family):
         return poisson_peak(y) - flattening(y, self.finite_theta(y))
 
 
-FAMILIES: dict[str, Family] = {
-    family.name: family
-    for family in (
-        Gaussian(),
-        Binomial(),
-        Poisson(),
-        Gamma(),
-        InverseGaussian(),
-        QuasiBinomial(),
-        QuasiPoisson(),
-        NegativeBinomial(),
-    )
-}
+FAMILIES: frozendict[str, Family] = frozendict(
+    {
+        family.name: family
+        for family in (
+            Gaussian(),
+            Binomial(),
+            Poisson(),
+            Gamma(),
+            InverseGaussian(),
+            QuasiBinomial(),
+            QuasiPoisson(),
+            NegativeBinomial(),
+        )
+    }
+)

@@ -4,7 +4,7 @@ It repairs nothing. It reports convergence only after checking it with a Newton 
 score, and leaves every other fit `NOT_CONVERGED`, for the second pass.
 """
 
-from typing import Any, TypeVar
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -26,9 +26,6 @@ from jaxglm._start import null_intercept, typical_mean
 from jaxglm._status import Status
 from jaxglm._theta import Search
 from jaxglm._tree import cast
-
-T = TypeVar("T")
-S = TypeVar("S", bound=Search | Leverages)
 
 
 def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
@@ -188,11 +185,11 @@ def _may_be_separated(objective: Objective, coef: Array, intercept: bool) -> Arr
     return free & cond(any_lane(free), faded, lambda: free)
 
 
-def _alternate(
+def _alternate[T, S: Search | Leverages](
     minimize: Minimizer[T], objective: Objective, state: T, search: S, active: Array
 ) -> tuple[tuple[T, Array, Array], S]:
     """Fit the coefficients in turns with what the search is for."""
-    Carry = tuple[Array, Array, tuple[Any, Array, Array], Any]
+    type Carry = tuple[Array, Array, tuple[Any, Array, Array], Any]
 
     def turn(carry: Carry) -> Carry:
         turns, going, (state, _, _), search = carry

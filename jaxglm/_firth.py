@@ -30,7 +30,7 @@ class Leverages(Record):
     max_turns: ClassVar = 60
 
     @staticmethod
-    def equal(objective: Objective) -> "Leverages":
+    def equal(objective: Objective) -> Leverages:
         rows = objective.rows
         current = jnp.where(rows.present, (~objective.pinned).sum() / rows.weights.sum(), 0)
         far = jnp.full_like(objective.unit, jnp.inf)
@@ -39,12 +39,12 @@ class Leverages(Record):
     def applied(self, objective: Objective) -> Objective:
         return objective._replace(rows=objective.rows._replace(leverage=self.current))
 
-    def reopened(self) -> "Leverages":
+    def reopened(self) -> Leverages:
         """From the same leverages, for an objective that has changed."""
         far = self.size + jnp.inf
         return self._replace(shortfall=0 * self.shortfall, size=far, settled=far < 0)
 
-    def turn(self, objective: Objective, coef: Array, active: Array) -> "Leverages":
+    def turn(self, objective: Objective, coef: Array, active: Array) -> Leverages:
         """Propose the next leverages from a fit that has converged at the current ones."""
         design, rows, likelihood = objective.design, objective.rows, objective.likelihood
         eta, root = objective.predictor(coef), objective.unadjusted().root(coef, jnp.array(True))

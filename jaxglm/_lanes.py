@@ -5,7 +5,7 @@ flags that are the same in all lanes, so that work nobody needs is really skippe
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,6 @@ from jax.custom_batching import custom_vmap
 
 from jaxglm._control import cond, fori_loop
 from jaxglm._precision import standard_promotion
-
-T = TypeVar("T")
 
 _GATHERED_LANES = 8
 
@@ -40,7 +38,7 @@ def any_lane(flag: Array) -> Array:
     return share(flag) > 0
 
 
-def only_if(needed: Array, update: Callable[..., T], state: T, *operands: Any) -> T:
+def only_if[T](needed: Array, update: Callable[..., T], state: T, *operands: Any) -> T:
     """`update(state, *operands)` if needed, else `state`.
 
     Under `vmap` the lanes that need it are gathered into small blocks, so that the cost follows

@@ -36,12 +36,12 @@ class Quadratic(NamedTuple):
     def compliance(self) -> Array:
         return jnp.where(self.diagonal > 0, 1 / self.diagonal, 0)
 
-    def pull(self, point: "_Point") -> Array:
+    def pull(self, point: _Point) -> Array:
         """The slope that the penalty does not balance, which is zero at the minimum."""
         force, sign = self.score - point.image, jnp.sign(self.coef + point.step)
         return force - jnp.where(sign == 0, jnp.clip(force, -self.l1, self.l1), sign * self.l1)
 
-    def imbalance(self, point: "_Point") -> Array:
+    def imbalance(self, point: _Point) -> Array:
         return (self.pull(point) ** 2 * self.compliance).sum()
 
 
@@ -55,7 +55,7 @@ def lasso_step(model: Quadratic, accuracy: float) -> tuple[Array, Array]:
     zero, eps = _Point(0 * model.score, 0 * model.score), tolerances(model.score.dtype).eps
     terms = jnp.where(model.coef == 0, 0, model.l1 + jnp.abs(model.coef) * model.diagonal)
     goal = accuracy**2 * model.imbalance(zero) + ((4 * eps * terms) ** 2 * model.compliance).sum()
-    Carry = tuple[Array, _Point, Array]
+    type Carry = tuple[Array, _Point, Array]
 
     def unfinished(carry: Carry) -> Array:
         return (model.imbalance(carry[1]) > goal) & (carry[0] < _MAX_ROUNDS)

@@ -5,13 +5,15 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from jaxglm._calculus import log, with_curvature, with_slope
+from jaxglm._calculus import with_curvature, with_slope
 from jaxglm._families import Binomial, Family, Gaussian, NegativeBinomial
 from jaxglm._links import CLogLog, Identity, Link, Log, Logit, LogLog, Probit
 from jaxglm._tree import Record, select
 
-_CANONICAL = {"gaussian": Identity, "binomial": Logit, "poisson": Log}
-_CONVEX: dict[str, type | tuple[type, ...]] = _CANONICAL | {
+_CANONICAL: frozendict[str, type] = frozendict(
+    {"gaussian": Identity, "binomial": Logit, "poisson": Log}
+)
+_CONVEX: frozendict[str, type | tuple[type, ...]] = _CANONICAL | {
     "binomial": (Logit, Probit, CLogLog, LogLog),
     "gamma": Log,
     "negative_binomial": Log,
@@ -25,7 +27,7 @@ class Likelihood(Record):
     link: Link
 
     @staticmethod
-    def of(family: str | Family, link: str | Link | None) -> "Likelihood":
+    def of(family: str | Family, link: str | Link | None) -> Likelihood:
         family = Family.named(family)
         link = family.default_link if link is None else Link.named(link)
         capped = link.means[1] < family.means[1] and link.means == Binomial.means
@@ -40,7 +42,7 @@ class Likelihood(Record):
     def estimates_theta(self) -> bool:
         return isinstance(self.family, NegativeBinomial) and self.family.theta is None
 
-    def at_theta(self, theta: Array | None) -> "Likelihood":
+    def at_theta(self, theta: Array | None) -> Likelihood:
         """The same likelihood with a negative binomial's theta, if there is one, set."""
         return self if theta is None else self._replace(family=self.family._replace(theta=theta))
 
@@ -85,7 +87,7 @@ class Likelihood(Record):
             if self.family.takes_trials:  # from the nearer tail, where the logarithm is accurate
                 upper = mean.log_complement, slope.log_complement
                 level, rate = select(mean.value > 0.5, upper, (level, rate))
-            return -(level + log(jnp.abs(rate))) / 2
+            return -(level + jnp.log(jnp.abs(rate))) / 2
 
         return with_curvature(loss, eta)
 

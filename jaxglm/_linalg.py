@@ -1,7 +1,6 @@
 """Factor X'WX in column order, to the accuracy of a QR decomposition when that is needed.
 
-It keeps to the products that a design operator offers. LAPACK is given only one large matrix at a
-time, since its batched calls deadlock on JAX 0.10.2 when two threads make them at once.
+It keeps to the products that a design operator offers.
 """
 
 import functools
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import custom_vmap, sequential_vmap
+from jax.custom_batching import custom_vmap
 
 from jaxglm._control import cond, fori_loop, while_loop
 from jaxglm._data import Rows
@@ -21,8 +20,7 @@ from jaxglm._precision import dot, tolerances
 from jaxglm._tree import select
 
 _MAX_ROUNDS = 6
-_WIDEST_PANEL = 24  # the most columns that are faster to eliminate one by one
-_LAPACK = 256  # columns
+_FEW_COLUMNS = 24  # up to which eliminating them one by one is as fast as LAPACK
 _NOISE = 100  # rounding errors in a Gram matrix, in units of eps
 
 
@@ -58,8 +56,7 @@ def eliminate(gram: Array, skip: Array, floor: Array | float = 0.0) -> Factor:
     eps = tolerances(gram.dtype).eps
     diagonal = jnp.abs(jnp.diagonal(gram))
     least = jnp.where(skip, jnp.inf, jnp.maximum(floor, _NOISE * eps * diagonal))
-    q = len(gram)
-    method = _by_columns if q <= _WIDEST_PANEL else _by_panels if q < _LAPACK else _by_cholesky
+    method = _by_columns if len(gram) <= _FEW_COLUMNS else _by_cholesky
     U, pivots = _unpack(method(gram, least))
     error = eps * dot(diagonal, U**2) / jnp.abs(pivots)
     return Factor(U, pivots, pivots > least, error)
@@ -128,7 +125,6 @@ def _by_panels(gram: Array, least: Array) -> Array:
     return fori_loop(count, step, jnp.pad(gram, (0, extra)))[:q, :q]
 
 
-@sequential_vmap
 def _by_cholesky(gram: Array, least: Array) -> Array:
     """`_by_panels` at a third of the cost, unless a column must be passed over."""
     identity = jnp.eye(len(gram), dtype=gram.dtype)
@@ -136,14 +132,14 @@ def _by_cholesky(gram: Array, least: Array) -> Array:
     used = jnp.isfinite(least) | (jnp.diagonal(gram) != 0)
     lower = lax.linalg.cholesky(jnp.where(used, gram, identity), symmetrize_input=False)
     diagonal = jnp.diagonal(lower)
-
-    def inverted() -> Array:
-        U = lax.linalg.triangular_solve(
-            lower, identity * diagonal, left_side=True, lower=True, transpose_a=True
-        )
-        return jnp.where(identity == 1, jnp.where(used, diagonal**2, 0), U)
-
-    return cond(jnp.all(~used | (diagonal**2 > least)), inverted, lambda: _by_panels(gram, least))
+    U = lax.linalg.triangular_solve(
+        lower, identity * diagonal, left_side=True, lower=True, transpose_a=True
+    )
+    work = jnp.where(identity == 1, jnp.where(used, diagonal**2, 0), U)
+    failed = ~jnp.all(~used | (diagonal**2 > least))
+    return cond(
+        any_lane(failed), lambda: jnp.where(failed, _by_panels(gram, least), work), lambda: work
+    )
 
 
 def alias_floor(U: Array, norms: Array) -> Array:
@@ -261,7 +257,7 @@ def solve_positive(
 
 def iterate(product: Callable[[Array], Array], vector: Array, goal: Array, steps: Any) -> Array:
     """Conjugate gradients, until the residual's sum of squares is down to `goal`."""
-    State = tuple[Array, Array, Array, Array]
+    type State = tuple[Array, Array, Array, Array]
 
     def step(state: State) -> State:
         count, x, residual, direction = state

@@ -10,8 +10,9 @@ from jax import Array
 from jax.scipy import special
 from jax.typing import ArrayLike
 
-from jaxglm._calculus import expm1, log, log1p, magnitude, sum_series
+from jaxglm._calculus import expm1, magnitude, sum_series
 from jaxglm._tree import Record, is_traced
+lazy from jaxglm._custom import link_from_cdf, link_from_inverse
 
 
 class Mean(NamedTuple):
@@ -23,10 +24,10 @@ class Mean(NamedTuple):
     log_complement: Array
 
     @staticmethod
-    def of(mu: Array, log_mu: Array | None = None) -> "Mean":
-        return Mean(mu, log(mu) if log_mu is None else log_mu, 1 - mu, log1p(-mu))
+    def of(mu: Array, log_mu: Array | None = None) -> Mean:
+        return Mean(mu, jnp.log(mu) if log_mu is None else log_mu, 1 - mu, jnp.log1p(-mu))
 
-    def mirrored(self) -> "Mean":
+    def mirrored(self) -> Mean:
         return Mean(self.complement, self.log_complement, self.value, self.log)
 
 
@@ -65,7 +66,7 @@ class Link(Record):
         raise NotImplementedError
 
     @staticmethod
-    def named(name: "str | Link") -> "Link":
+    def named(name: str | Link) -> Link:
         """The built-in link of this name, in any letter case.
 
         >>> jaxglm.Link.named("Probit").name
@@ -78,14 +79,14 @@ class Link(Record):
         return LINKS[name.lower()]
 
     @staticmethod
-    def power(exponent: ArrayLike) -> "Link":
+    def power(exponent: ArrayLike) -> Link:
         """The link eta = mu^exponent, for a scalar exponent. As in R, 0 is log and 1 is identity.
 
         >>> float(jaxglm.Link.power(0.25)(16.0))
         2.0
         """
         if not is_traced(exponent):
-            if np.ndim(exponent) or not np.isfinite(exponent):
+            if np.ndim(exponent) or not np.isfinite(np.asarray(exponent)):
                 raise ValueError(f"The exponent of a link must be a finite number, not {exponent}.")
             if exponent in (0, 1):
                 return Identity() if exponent else Log()
@@ -94,7 +95,7 @@ class Link(Record):
     @staticmethod
     def from_inverse(
         h: Callable[[Array], Array], domain: tuple[float, float] | None = None
-    ) -> "Link":
+    ) -> Link:
         """The link whose inverse is `h`, an elementwise and monotone JAX function.
 
         `domain` is the interval of valid linear predictors. By default it is the real line if `h`
@@ -104,12 +105,10 @@ class Link(Record):
         >>> jaxglm.fit([[0.0], [1.0]], [4, 12], "poisson", link=softplus).coef.round(2)
         array([3.98, 8.02])
         """
-        from jaxglm._custom import link_from_inverse  # noqa: PLC0415  (it subclasses this)
-
         return link_from_inverse(h, domain)
 
     @staticmethod
-    def from_cdf(cdf: Callable[..., Array], *parameters: ArrayLike) -> "Link":
+    def from_cdf(cdf: Callable[..., Array], *parameters: ArrayLike) -> Link:
         """The link whose inverse is the distribution function `cdf(eta, *parameters)`.
 
         The parameters are scalars, and a fit can be differentiated with respect to them.
@@ -118,8 +117,6 @@ class Link(Record):
         >>> round(float(laplace(0.25)), 4)
         -0.6931
         """
-        from jaxglm._custom import link_from_cdf  # noqa: PLC0415  (it subclasses this)
-
         return link_from_cdf(cdf, parameters)
 
 
@@ -151,7 +148,7 @@ class Log(Link):
         complement = -expm1(eta)
         near_one = eta > -1
         log_complement = jnp.where(
-            near_one, log(complement), log1p(-jnp.exp(jnp.where(near_one, -1, eta)))
+            near_one, jnp.log(complement), jnp.log1p(-jnp.exp(jnp.where(near_one, -1, eta)))
         )
         return Mean(jnp.exp(eta), eta, complement, log_complement)
 
@@ -169,7 +166,7 @@ class _PowerLaw(Link):
     def mean(self, eta: Array) -> Mean:
         root = 1 / self.exponent  # type: ignore[attr-defined]
         whole = isinstance(root, float) and root.is_integer()  # a product, in place of a slow pow
-        return Mean.of(eta ** (int(root) if whole else root), log(eta) * root)
+        return Mean.of(eta ** (int(root) if whole else root), jnp.log(eta) * root)
 
 
 class Power(_PowerLaw):
@@ -212,7 +209,7 @@ class Logit(_Symmetric):
 
     def tail(self, distance: Array) -> Mean:
         odds = jnp.exp(-distance)
-        log_body = -log1p(odds)
+        log_body = -jnp.log1p(odds)
         return Mean(odds / (1 + odds), log_body - distance, 1 / (1 + odds), log_body)
 
 
@@ -230,8 +227,8 @@ class Probit(_Symmetric):
         z = jnp.where(far, distance, switch)
         series = sum_series([math.prod(range(1, 2 * k, 2)) * (-1.0) ** k for k in range(13)], z**-2)
         tail = special.erfc(distance / math.sqrt(2)) / 2
-        log_tail = log(jnp.where(far, series / (z * math.sqrt(2 * math.pi)), tail))
-        return Mean(tail, log_tail - jnp.where(far, z**2 / 2, 0), 1 - tail, log1p(-tail))
+        log_tail = jnp.log(jnp.where(far, series / (z * math.sqrt(2 * math.pi)), tail))
+        return Mean(tail, log_tail - jnp.where(far, z**2 / 2, 0), 1 - tail, jnp.log1p(-tail))
 
 
 class Cauchit(_Symmetric):
@@ -292,18 +289,20 @@ class NegativeBinomialLogit(Link):
         return Mean.of(jnp.exp(log_mu), log_mu)
 
 
-LINKS: dict[str, Link] = {
-    link.name: link
-    for link in (
-        Identity(),
-        Log(),
-        Logit(),
-        Probit(),
-        CLogLog(),
-        LogLog(),
-        Cauchit(),
-        Inverse(),
-        InverseSquared(),
-        Sqrt(),
-    )
-}
+LINKS: frozendict[str, Link] = frozendict(
+    {
+        link.name: link
+        for link in (
+            Identity(),
+            Log(),
+            Logit(),
+            Probit(),
+            CLogLog(),
+            LogLog(),
+            Cauchit(),
+            Inverse(),
+            InverseSquared(),
+            Sqrt(),
+        )
+    }
+)

@@ -23,7 +23,7 @@ from jaxglm._tree import Record, cast, static
 # A row whose curvature has underflowed still pulls, as if its optimum were this far away.
 _FARTHEST = 1e6
 
-Form = Literal["root", "matrix", "operator"]
+type Form = Literal["root", "matrix", "operator"]
 
 
 class Sweep(NamedTuple):
@@ -72,13 +72,13 @@ class Objective(Record):
         """What a step adds to the L1 penalty, which the score leaves out."""
         return 0 if self.shrinkage is None else self.shrinkage.rise(coef, step)
 
-    def on_support(self, coef: Array) -> "Objective":
+    def on_support(self, coef: Array) -> Objective:
         """With the zeros of an L1 penalty pinned."""
         if self.shrinkage is None:
             return self
         return self._replace(pinned=self.pinned | self.shrinkage.zeroed(coef))
 
-    def unadjusted(self) -> "Objective":
+    def unadjusted(self) -> Objective:
         """Without Firth's adjustment or a barrier, so that its curvature is the information."""
         return self._replace(rows=self.rows._replace(leverage=None), barrier=None)
 

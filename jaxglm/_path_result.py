@@ -45,7 +45,7 @@ class Path(Record):
     intercept: bool = static()
 
     @staticmethod
-    def of(alphas: Any, points: Point, tested: tuple[Any, Any], job: Job) -> "Path":
+    def of(alphas: Any, points: Point, tested: tuple[Any, Any], job: Job) -> Path:
         """From the fits to all the rows and then to each fold, and their held-out deviances."""
         coef, deviance, theta, status = jax.tree.map(lambda x: x[0], points)
         deviances, weights = tested[0][1:], tested[1][1:, None]

@@ -2,13 +2,14 @@
 
 from typing import Any
 
+lazy import matplotlib.pyplot as plt
+
 
 def pyplot() -> Any:
     try:
-        import matplotlib.pyplot  # noqa: PLC0415
+        return plt
     except ImportError:
         raise ImportError("Plots need matplotlib: pip install matplotlib") from None
-    return matplotlib.pyplot
 
 
 def axes(ax: Any) -> Any:

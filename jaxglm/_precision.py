@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import jax.scipy.special
 import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
+lazy import scipy.special
+lazy from jax.scipy import special as jax_special
 
 
 class Tolerances(NamedTuple):
@@ -20,10 +21,12 @@ class Tolerances(NamedTuple):
     alias: float  # a combination of columns this small, relative to its terms, is zero
 
 
-_TOLERANCES = {
-    np.dtype("float64"): Tolerances(2.0**-52, step=1e-8, noise=1e-5, factor=1e-9, alias=2e-12),
-    np.dtype("float32"): Tolerances(2.0**-23, step=1e-5, noise=3e-3, factor=2e-4, alias=5e-7),
-}
+_TOLERANCES = frozendict(
+    {
+        np.dtype("float64"): Tolerances(2.0**-52, step=1e-8, noise=1e-5, factor=1e-9, alias=2e-12),
+        np.dtype("float32"): Tolerances(2.0**-23, step=1e-5, noise=3e-3, factor=2e-4, alias=5e-7),
+    }
+)
 
 
 def tolerances(dtype: DTypeLike) -> Tolerances:
@@ -38,9 +41,7 @@ def dot(a: Array, b: Array) -> Array:
 def libraries(like: Any) -> tuple[Any, Any]:
     """The array module and the special functions that suit an array: JAX's, or NumPy's."""
     if isinstance(like, jax.Array):
-        return jnp, jax.scipy.special
-    import scipy.special  # noqa: PLC0415  (slow to import, and many programs never need it)
-
+        return jnp, jax_special
     return np, scipy.special
 
 

@@ -43,7 +43,7 @@ class Problem(NamedTuple):
     resample: Any = None  # () which of its resamples to fit
     candidate: Any = None  # (n,) a last column of X that is this fit's own
 
-    def drawn(self, dtype: DTypeLike) -> "Problem":
+    def drawn(self, dtype: DTypeLike) -> Problem:
         """In one dtype, and with the data of its resample if it is one."""
         problem = cast(self, dtype)
         data, candidate = jax.tree.map(lambda x: x.astype(dtype), (self.data, self.candidate))
@@ -79,7 +79,7 @@ class Problem(NamedTuple):
         return self.solver.wants_covariance(q) and (self.net is None or q <= _WIDEST_PENALIZED)
 
     @property
-    def axes(self) -> "Problem":
+    def axes(self) -> Problem:
         """The `in_axes` that map over the fits of a batch."""
 
         def beyond(ndim: int, tree: Any) -> Any:
@@ -93,7 +93,7 @@ class Problem(NamedTuple):
             resample=beyond(0, self.resample),
         )
 
-    def take(self, at: Any) -> "Problem":
+    def take(self, at: Any) -> Problem:
         """Some fits of a batch, with what they share."""
         return jax.tree.map(lambda x, axis: x if axis is None else rows_of(x, at), self, self.axes)
 
@@ -129,10 +129,10 @@ class Job(Record):
         with host_scope() if self.on_host else standard_promotion():
             yield
 
-    def changed(self, **changes: Any) -> "Job":
+    def changed(self, **changes: Any) -> Job:
         return self._replace(problem=self.problem._replace(**changes))
 
-    def in_jax(self, dtype: DTypeLike) -> "Job":
+    def in_jax(self, dtype: DTypeLike) -> Job:
         X = self.X.array() if isinstance(self.X, Strided) else self.X
         if isinstance(X, Source) or any(
             map(is_sparse, (X, *self.problem.data, self.problem.candidate))

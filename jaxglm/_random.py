@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxglm._calculus import log
 from jaxglm._families import Family
 from jaxglm._links import Mean
 
@@ -66,7 +65,7 @@ def uniform(key: Array, like: Array) -> Array:
 
 
 def exponential(key: Array, like: Array) -> Array:
-    return jnp.maximum(-log(uniform(key, like)), 2.0**-32)
+    return jnp.maximum(-jnp.log(uniform(key, like)), 2.0**-32)
 
 
 def binomial(key: Array, trials: Array, probability: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,6 @@ from jaxglm._status import FitWarning, Status
 from jaxglm._tree import Record, is_traced, static
 from jaxglm._trouble import coefficient_names, listing
 
-T = TypeVar("T")
-
 
 class Plan(Record):
     """The data, their fit, and how they are resampled: enough to draw any resample again."""
@@ -33,7 +31,7 @@ class Plan(Record):
     units: Units
     kind: str = static()
 
-    def each_response(self, f: Callable[["Plan"], T]) -> T:
+    def each_response[T](self, f: Callable[[Plan], T]) -> T:
         """`f` of the plan for one response, with a leading axis if there are many."""
 
         def one(j: Any) -> T:
@@ -237,7 +235,7 @@ def describe_resamples(result: Bootstrap, names: Sequence[str] | None = None) ->
 def warn_of_limits(limits: np.ndarray, wanted: np.ndarray, names: Sequence[Any]) -> None:
     unknown = ~np.isfinite(limits).all(axis=-1) & wanted
     if unknown.any():
-        which = listing([names[j] for j in np.unique(np.nonzero(unknown)[-1])])
+        which = listing([names[j] for j in np.unique(np.nonzero(unknown)[-1]).tolist()])
         warnings.warn(
             f"A limit is infinite or NaN for {which}: too many resamples are separated or failed, "
             "or the fit itself has no finite estimate. The data support no narrower bootstrap "

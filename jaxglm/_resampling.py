@@ -24,7 +24,7 @@ class Units(Record):
     clustered: bool = static()
 
     @staticmethod
-    def of(n: int, present: Array | None, cluster: Array | None, strata: Array | None) -> "Units":
+    def of(n: int, present: Array | None, cluster: Array | None, strata: Array | None) -> Units:
         """`cluster` and `strata` are integer codes below n."""
         zeros = jnp.zeros(n, jnp.int32)
         if present is None and cluster is None and strata is None:

@@ -1,7 +1,6 @@
 """How the first pass takes its steps: which are cheap, and when the curvature is renewed."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,10 +14,9 @@ from jaxglm._scoring import Iterate, Schedule, score
 from jaxglm._start import typical_mean
 from jaxglm._tree import cast, select
 
-T = TypeVar("T")
 # From an objective, a solver's state and whether to run: its new state, its coefficients, and
 # whether it has finished.
-Minimizer = Callable[[Objective, T, Array], tuple[T, Array, Array]]
+type Minimizer[T] = Callable[[Objective, T, Array], tuple[T, Array, Array]]
 
 _MAX_SWEEPS = 25
 _LASSO_PERIOD = 16

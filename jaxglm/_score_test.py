@@ -27,25 +27,25 @@ class Null(NamedTuple):
     dispersion: Array
     status: Array
 
-    @staticmethod
-    @jax.jit
-    @standard_promotion()
-    def of(job: Job, fit: Fit) -> "Null":
-        return automatic(Null._of, job, fit)
 
-    @staticmethod
-    def _of(job: Job, fit: Fit) -> "Null":
-        problem = job.problem.drawn(job.X.dtype)
-        rows, likelihood = problem.data.rows(), problem.likelihood.at_theta(fit.theta)
-        design: Any = design_of(job.X, rows.present, job.intercept, 0).part(0, job.shape[0])
-        eta = design.matvec(fit.coef) + rows.offset
-        weights = rows.weighted(likelihood.information(eta))
-        scores = -rows.weighted(likelihood.expansion(rows.y, eta)[1])
-        whitened = design.times(fit.root).columns
-        # Whatever the fit has left of its own score must not pass for a candidate's.
-        scores -= weights * dot(dot(whitened, scores), whitened)
-        probes = jnp.vstack([whitened * weights, scores])
-        return Null(weights, whitened, probes, rows.present, fit.dispersion, fit.status)
+@jax.jit
+@standard_promotion()
+def null_of(job: Job, fit: Fit) -> Null:
+    return automatic(_null_of, job, fit)
+
+
+def _null_of(job: Job, fit: Fit) -> Null:
+    problem = job.problem.drawn(job.X.dtype)
+    rows, likelihood = problem.data.rows(), problem.likelihood.at_theta(fit.theta)
+    design: Any = design_of(job.X, rows.present, job.intercept, 0).part(0, job.shape[0])
+    eta = design.matvec(fit.coef) + rows.offset
+    weights = rows.weighted(likelihood.information(eta))
+    scores = -rows.weighted(likelihood.expansion(rows.y, eta)[1])
+    whitened = design.times(fit.root).columns
+    # Whatever the fit has left of its own score must not pass for a candidate's.
+    scores -= weights * dot(dot(whitened, scores), whitened)
+    probes = jnp.vstack([whitened * weights, scores])
+    return Null(weights, whitened, probes, rows.present, fit.dispersion, fit.status)
 
 
 @jax.jit(static_argnames=("intercept", "mesh"))

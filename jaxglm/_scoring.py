@@ -76,7 +76,7 @@ class Iterate(NamedTuple):
     stalled: Array
 
     @staticmethod
-    def at(coef: Array, n_iter: Array | int = 0) -> "Iterate":
+    def at(coef: Array, n_iter: Array | int = 0) -> Iterate:
         zero = jnp.zeros((), coef.dtype)
         far, no = zero + jnp.inf, jnp.array(False)
         return Iterate(
@@ -100,7 +100,7 @@ class Iterate(NamedTuple):
         """The best coefficients so far. The step that showed convergence is small, and safe."""
         return jnp.where(self.converged, self.coef + self.step, self.coef)
 
-    def resumed(self) -> "Iterate":
+    def resumed(self) -> Iterate:
         """The estimate and its curvature, as the start for a slightly different objective."""
         return Iterate.at(self.estimate, self.n_iter)._replace(
             size=self.size,

@@ -21,7 +21,7 @@ from jaxglm._penalties import Firth
 from jaxglm._precision import libraries
 from jaxglm._problem import Estimate, Job, rows_of
 from jaxglm._result import Fit
-from jaxglm._score_test import Null, score_test
+from jaxglm._score_test import null_of, score_test
 from jaxglm._scoring import Fisher
 from jaxglm._settings import settings_for
 from jaxglm._status import FitWarning, Status
@@ -154,7 +154,7 @@ def _checked_test(test: str, penalty: Any, solver: Any) -> str:
 
 
 def _scores(job: Job, fit: Fit) -> Screen:
-    candidates, null = job.problem.candidate, Null.of(job.changed(candidate=None), fit)
+    candidates, null = job.problem.candidate, null_of(job.changed(candidate=None), fit)
     if job.on_host:
         count = candidates.shape[0]
         lanes = blocking(job.shape[0], 1, count).lanes

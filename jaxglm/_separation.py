@@ -28,7 +28,7 @@ class Separation(NamedTuple):
     diverged: Array  # (q,) coefficients that the remaining rows do not determine
 
     @staticmethod
-    def none(whole: Objective) -> "Separation":
+    def none(whole: Objective) -> Separation:
         nothing = jnp.zeros_like(whole.pinned)
         direction = jnp.zeros(nothing.shape, whole.rows.y.dtype)
         return Separation(jnp.zeros(whole.rows.y.shape, bool), direction, whole.pinned, nothing)

@@ -29,17 +29,17 @@ class Slot(NamedTuple):
     def n_codes(self) -> int:
         return self.table.shape[0]
 
-    def shifted(self, start: int, width: int) -> "Slot":
+    def shifted(self, start: int, width: int) -> Slot:
         table = self.table
         moved = table._replace(columns=table.columns + start, shape=(self.n_codes, width))
         return self._replace(table=moved)
 
-    def joint_codes(self, other: "Slot") -> np.ndarray | None:
+    def joint_codes(self, other: Slot) -> np.ndarray | None:
         if self.codes is None or other.codes is None:
             return other.codes if self.codes is None else self.codes
         return self.codes + self.n_codes * other.codes
 
-    def times(self, other: "Slot") -> "Slot":
+    def times(self, other: Slot) -> Slot:
         """Every product of a column of each, with this one's varying fastest."""
         a, b = self.table, other.table
         table = Lookup(
@@ -52,7 +52,7 @@ class Slot(NamedTuple):
         product = functools.reduce(np.multiply, values) if values else None
         return Slot(table, self.joint_codes(other), product)
 
-    def plus(self, other: "Slot") -> "Slot":
+    def plus(self, other: Slot) -> Slot:
         """Two factors as one, with a code for each pair of their levels."""
         a, b = self.table, other.table
         pairs = np.arange(a.shape[0] * b.shape[0]).reshape(b.shape[0], a.shape[0])
@@ -83,20 +83,20 @@ class Slots:
     __array_ufunc__ = None  # so that `array @ slots` is left to this class
 
     @staticmethod
-    def of_numbers(columns: Iterable[np.ndarray]) -> "Slots":
+    def of_numbers(columns: Iterable[np.ndarray]) -> Slots:
         values = tuple(columns)
         slots = (Slot(_single(j, len(values)), None, x) for j, x in enumerate(values))
         return Slots(tuple(slots), (len(values[0]), len(values)))
 
     @staticmethod
-    def of_codes(codes: np.ndarray, contrasts: Any) -> "Slots":
+    def of_codes(codes: np.ndarray, contrasts: Any) -> Slots:
         """The rows `contrasts[codes]`, for sparse contrasts with a row for each level."""
         contrasts = contrasts.tocoo()
         table = Lookup(contrasts.row, contrasts.col, contrasts.data, contrasts.shape)
         return Slots((Slot(table, codes.astype(np.int32)),), (len(codes), contrasts.shape[1]))
 
     @staticmethod
-    def product(factors: Sequence["Slots"], scale: float = 1) -> "Slots":
+    def product(factors: Sequence[Slots], scale: float = 1) -> Slots:
         """An interaction: every product of one column from each, the first varying fastest."""
         constant = [] if scale == 1 else [Slot(_single(0, 1, scale))]
         choices = itertools.product(*(factor.slots for factor in factors))
@@ -106,7 +106,7 @@ class Slots:
         )
 
     @staticmethod
-    def joined(blocks: Sequence["Slots"], n: int) -> "Slots":
+    def joined(blocks: Sequence[Slots], n: int) -> Slots:
         """Side by side."""
         *starts, width = [0, *itertools.accumulate(int(block.shape[1]) for block in blocks)]
         placed = zip(blocks, starts, strict=True)
@@ -121,7 +121,7 @@ class Slots:
                 return row, int(table.columns[own.argmax()]), values[row]
         return None
 
-    def compact(self) -> "np.ndarray | Slots":
+    def compact(self) -> np.ndarray | Slots:
         """As an array, unless the codes save much time and memory."""
         cost = sum(1 if slot.codes is None else _CODE_COST for slot in self.slots)
         if math.prod(self.shape) <= _DENSE_ENTRIES or self.shape[1] <= cost:
@@ -140,7 +140,7 @@ class Slots:
             dense.T[columns] = block if values is None else block * values
         return dense
 
-    def __getitem__(self, rows: np.ndarray) -> "np.ndarray | Slots":
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray | Slots:
         """The rows that a mask selects."""
         slots = (
             Slot(slot.table, *(None if x is None else x[rows] for x in slot[1:]))
@@ -148,14 +148,14 @@ class Slots:
         )
         return Slots(tuple(slots), (int(rows.sum()), self.shape[1])).compact()
 
-    def __mul__(self, factors: np.ndarray) -> "Slots":
+    def __mul__(self, factors: np.ndarray) -> Slots:
         """Each column times its own factor."""
         tables = (x.table for x in self.slots)
         scaled = (x._replace(entries=x.entries * factors[x.columns]) for x in tables)
         slots = (x._replace(table=table) for x, table in zip(self.slots, scaled, strict=True))
         return Slots(tuple(slots), self.shape)
 
-    def __abs__(self) -> "Slots":
+    def __abs__(self) -> Slots:
         slots = (
             Slot(table._replace(entries=abs(table.entries)), codes, x if x is None else abs(x))
             for table, codes, x in self.slots

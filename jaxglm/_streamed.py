@@ -44,7 +44,7 @@ class Strided(Source):
     by_rows: bool = static()
 
     @staticmethod
-    def of(X: np.ndarray, dtype: DTypeLike) -> "Strided":
+    def of(X: np.ndarray, dtype: DTypeLike) -> Strided:
         by_rows = not X.flags.f_contiguous
         flat = X.ravel("C" if by_rows else "F")
         # Begin at the aligned address just before X. That is on the same page, and is never used.
@@ -110,14 +110,14 @@ class Streamed(Design):
     def height(self) -> int:
         return self.source.shape[0]
 
-    def _read(self, rows: Array, present: Array) -> "Rowwise":
+    def _read(self, rows: Array, present: Array) -> Rowwise:
         intercept, dtype = self.width - rows.shape[1], self.scale.dtype
         rows = rows.astype(jnp.promote_types(self.source.dtype, dtype))
         rows = (rows / self.scale[intercept:] - self.centre[intercept:]).astype(dtype)
         ones = jnp.broadcast_to(present, (intercept, len(rows))).astype(dtype)
         return Rowwise(ones, jnp.where(present[:, None], rows, 0))
 
-    def part(self, start: Any, size: int) -> "Rowwise":
+    def part(self, start: Any, size: int) -> Rowwise:
         present = lax.dynamic_slice_in_dim(self.present, start, size)
         return self._read(self.source.run(start, size), present)
 

@@ -10,7 +10,6 @@ from jax import Array, lax
 from jaxglm._calculus import (
     STIRLING_FROM,
     flattening,
-    log1p,
     log_ratio,
     stirling_error,
     stirling_series,
@@ -123,7 +122,7 @@ class Search(Record):
     max_turns: ClassVar = 12
 
     @staticmethod
-    def from_poisson(like: Array, cox_reid: Array | None) -> "Search":
+    def from_poisson(like: Array, cox_reid: Array | None) -> Search:
         far = jnp.full_like(like, jnp.inf)
         return Search(far, far < 0, far, far, far, -far, far, cox_reid)
 
@@ -135,12 +134,12 @@ class Search(Record):
         """With a single positive count, the adjusted likelihood can rise all the way to zero."""
         return self.theta < tolerances(self.theta.dtype).eps ** 0.8
 
-    def reopened(self) -> "Search":
+    def reopened(self) -> Search:
         """From the same theta, for an objective that has changed."""
         fresh = Search.from_poisson(self.theta, self.cox_reid)
         return fresh._replace(theta=self.theta, origin=self.origin)
 
-    def turn(self, objective: Objective, coef: Array, active: Array) -> "Search":
+    def turn(self, objective: Objective, coef: Array, active: Array) -> Search:
         """Propose the next theta from a fit that has converged at the current one."""
         best, found, largest = _best_theta(objective, coef, self.theta, self.cox_reid, active)
         first = jnp.isinf(self.origin)
@@ -192,7 +191,7 @@ def _best_theta(
             return 0 * value
         # The trend is bent to grow like the rest, which keeps the optimum finite.
         trend = adjustment.trend * (1 / typical + 1 / theta) * jnp.log1p(typical / value)
-        return trend - (adjustment.leverage * log1p(mu / value)).sum() / 2
+        return trend - (adjustment.leverage * jnp.log1p(mu / value)).sum() / 2
 
     unadjusted = theta_derivatives(rows, mu)
 

@@ -3,15 +3,13 @@
 import dataclasses
 import itertools
 from collections.abc import Iterable
-from typing import Any, Self, TypeVar, dataclass_transform
+from typing import Any, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
-
-T = TypeVar("T")
 
 
 def static(**kwargs: Any) -> Any:
@@ -58,7 +56,7 @@ class Packed(Record):
     layout: tuple[tuple[int, int, tuple[int, ...], Any], ...] = static()
 
     @staticmethod
-    def of(tree: Any) -> "Packed":
+    def of(tree: Any) -> Packed:
         leaves, structure = jax.tree.flatten(tree)
         ends = itertools.accumulate(x.size for x in leaves)
         layout = (
@@ -72,12 +70,12 @@ class Packed(Record):
         return self.structure.unflatten(leaves)
 
 
-def select(condition: Array, if_true: T, if_false: T) -> T:
+def select[T](condition: Array, if_true: T, if_false: T) -> T:
     """`where` on two trees of the same structure."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
-def cast(tree: T, dtype: DTypeLike) -> T:
+def cast[T](tree: T, dtype: DTypeLike) -> T:
     """Convert the floating leaves of a tree."""
 
     def convert(leaf: Any) -> Any:

@@ -11,28 +11,30 @@ from jaxglm._status import Status
 
 _LISTED = 5
 
-_ADVICE = {
-    Status.INVALID_INPUT: (
-        "The data are invalid (NaN, infinite, a negative weight, outside the family's support, or "
-        "no rows), so the results are NaN. Give missing values zero weight, or fit one of these "
-        "alone to see the row at fault."
-    ),
-    Status.SEPARATED: (
-        "Separation: no finite estimate exists for {diverged}, as happens when a group has no "
-        "events or the predictors split the outcomes. Those values show only a direction, and "
-        "their standard errors are NaN; the deviance and the other coefficients hold. Use a "
-        "likelihood-ratio test, merge the sparse levels, or for binomial and Poisson data get "
-        "finite estimates with penalty=jaxglm.Firth()."
-    ),
-    Status.BOUNDARY: (
-        "The optimum is on the boundary of the valid means, so standard errors and p-values are "
-        "NaN. Use a likelihood-ratio test, or a link without an edge, such as log or logit."
-    ),
-    Status.NOT_CONVERGED: (
-        "The solver did not converge, so the coefficients are its last iterate and standard "
-        "errors are NaN. {remedy}"
-    ),
-}
+_ADVICE = frozendict(
+    {
+        Status.INVALID_INPUT: (
+            "The data are invalid (NaN, infinite, a negative weight, outside the family's support, "
+            "or no rows), so the results are NaN. Give missing values zero weight, or fit one of "
+            "these alone to see the row at fault."
+        ),
+        Status.SEPARATED: (
+            "Separation: no finite estimate exists for {diverged}, as happens when a group has no "
+            "events or the predictors split the outcomes. Those values show only a direction, and "
+            "their standard errors are NaN; the deviance and the other coefficients hold. Use a "
+            "likelihood-ratio test, merge the sparse levels, or for binomial and Poisson data get "
+            "finite estimates with penalty=jaxglm.Firth()."
+        ),
+        Status.BOUNDARY: (
+            "The optimum is on the boundary of the valid means, so standard errors and p-values "
+            "are NaN. Use a likelihood-ratio test, or a link without an edge, such as log or logit."
+        ),
+        Status.NOT_CONVERGED: (
+            "The solver did not converge, so the coefficients are its last iterate and standard "
+            "errors are NaN. {remedy}"
+        ),
+    }
+)
 _ALIASED = (
     "Aliased, as a linear combination of earlier columns on the rows used: {aliased}. Such columns "
     "are left out, with NaN standard errors; remove them, or add data that tell them apart."

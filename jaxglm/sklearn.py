@@ -17,7 +17,7 @@ try:
     from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 except ImportError as error:
     raise ImportError(
-        "jaxglm.sklearn needs scikit-learn 1.6 or later: pip install -U scikit-learn"
+        "jaxglm.sklearn needs scikit-learn 1.10 or later: pip install -U scikit-learn"
     ) from error
 
 __all__ = ["GLMClassifier", "GLMRegressor"]

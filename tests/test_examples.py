@@ -5,6 +5,7 @@ import runpy
 import socket
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import jaxglm
@@ -36,7 +37,12 @@ def test_every_example_has_a_test():
 def test_demo(run):
     text = run("demo")
     assert re.search(r"Intercept +-12\.3508.*\nwidth +0\.4972", text)
-    assert text.count("10,000 converged") == 2
+    # The top gene is SNF2 itself, which the mutant lacks.
+    assert re.search(r"\ngene *\nYOR290C +-8\.", text)
+    statuses = re.findall(r"^([A-Z_]+): ([\d,]+)$", text, re.MULTILINE)
+    counts = pd.read_csv(EXAMPLES / "yeast" / "counts.csv", index_col="gene")
+    silent = sum(~counts.filter(like=group).any(axis=1) for group in ("WT", "Snf2")) > 0
+    assert statuses == [("CONVERGED", f"{sum(~silent):,}"), ("SEPARATED", f"{sum(silent):,}")]
 
 
 def test_influence(run, crabs):
@@ -57,7 +63,6 @@ def test_tune_ridge(run):
 
 
 def test_flax_last_layer(run):
-    pytest.importorskip("flax")
     pytest.importorskip("flax.nnx", exc_type=ImportError, reason="Flax lags the newest JAX")
     first, last, floor = decimals(run("flax_last_layer"))
     assert last - floor < (first - floor) / 4

@@ -162,7 +162,7 @@ class ModelBatch(Results[pd.Series, pd.DataFrame]):
 
         return self._tests(state.responses.gather(block, len(names) ** 2), self.fit.status)
 
-    def anova(self, other: "ModelBatch") -> pd.DataFrame:
+    def anova(self, other: ModelBatch) -> pd.DataFrame:
         """`Model.anova(other)` for every response, with log_pvalue, padj and status as in `table`.
 
         Unlike a Wald test, this holds for a response with no counts in one group. If the larger
@@ -200,7 +200,7 @@ class ModelBatch(Results[pd.Series, pd.DataFrame]):
             columns |= dict(large.table(added.pop())[["estimate", "se"]].items())
         return self._tests(columns, columns["status"])
 
-    def robust(self, kind: str | None = None, cluster: Any = None) -> "ModelBatch":
+    def robust(self, kind: str | None = None, cluster: Any = None) -> ModelBatch:
         """This batch with sandwich covariances, as `Model.robust` gives them.
 
         >>> counts = crabs[["satellites", "spine"]]

@@ -15,12 +15,14 @@ from jaxglm._model.state import State, job_of, settled_deviance
 from jaxglm._model.tails import tail_probability
 
 _POSITIVE = ("log", "identity", "sqrt")
-_SUITABLE_LINKS = {
-    "binomial": ("logit", "probit", "cloglog", "loglog", "cauchit", "log"),
-    "gaussian": ("identity", "log", "inverse"),
-    "gamma": ("inverse", "log", "identity"),
-    "inverse_gaussian": ("inverse_squared", "inverse", "log", "identity"),
-}
+_SUITABLE_LINKS = frozendict(
+    {
+        "binomial": ("logit", "probit", "cloglog", "loglog", "cauchit", "log"),
+        "gaussian": ("identity", "log", "inverse"),
+        "gamma": ("inverse", "log", "identity"),
+        "inverse_gaussian": ("inverse_squared", "inverse", "log", "identity"),
+    }
+)
 
 
 def overdispersion(state: State) -> pd.Series:

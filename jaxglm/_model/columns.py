@@ -70,12 +70,12 @@ class Columns:
         """(n, m) Some columns as float64, NaN where missing. It may be a view: do not write."""
         values = self._values
         if isinstance(values, list):
-            return np.array(list(map(self._floats, self.names[at], values[at]))).T
+            return np.array(list(map(self._floats, self.names[at], values[at], strict=True))).T
         if isinstance(values, pd.DataFrame):
             part = values.iloc[:, at]
             try:
                 return part.to_numpy(float)
-            except (TypeError, ValueError):  # pandas.NA
+            except TypeError, ValueError:  # pandas.NA
                 return part.to_numpy(object, na_value=np.nan).astype(float)
         if isinstance(values, nw.DataFrame):
             return values[:, at].select(nw.all().cast(nw.Float64)).to_numpy()

@@ -18,7 +18,7 @@ class Covariance(NamedTuple):
     """root @ root.T. Variances from the root keep their digits when X is ill-conditioned."""
 
     root: np.ndarray
-    sandwich: "Sandwich | None" = None  # None for the model's own
+    sandwich: Sandwich | None = None  # None for the model's own
 
 
 def model_based(fit: Fit) -> Covariance:
@@ -33,7 +33,7 @@ class Sandwich(NamedTuple):
     column: str | None = None  # that the clusters were read from
 
     @staticmethod
-    def of(sample: Sample, kind: str | None, cluster: Any) -> "Sandwich":
+    def of(sample: Sample, kind: str | None, cluster: Any) -> Sandwich:
         kind = ("HC3" if cluster is None else "HC0") if kind is None else str(kind).upper()
         kinds = ("HC0", "HC1", "HC2", "HC3") if cluster is None else ("HC0", "HC1")
         if kind not in kinds:
@@ -53,7 +53,7 @@ class Sandwich(NamedTuple):
         by = "" if self.column is None else f" by {self.column}"
         return f"{self.kind}, {self.codes.max() + 1} clusters{by}"
 
-    def subset(self, kept: np.ndarray) -> "Sandwich":
+    def subset(self, kept: np.ndarray) -> Sandwich:
         """For some of the rows, which may lack whole clusters."""
         if self.codes is None:
             return self

@@ -95,7 +95,7 @@ def likelihood_ratio(small: State, large: State) -> dict[str, Any]:
 def _check_same_likelihood(one: State, other: State) -> None:
     a, b = (jax.tree.leaves(state.likelihood) for state in (one, other))
     forms = {jax.tree.structure(state.likelihood) for state in (one, other)}
-    if len(forms) > 1 or not all(map(np.array_equal, a, b)):
+    if len(forms) > 1 or not all(map(np.array_equal, a, b, strict=True)):
         raise ValueError(
             "The models differ in family or link, so neither is nested. Compare by AIC."
         )

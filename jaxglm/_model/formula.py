@@ -93,7 +93,7 @@ class Formula:
                 raise table.lacks(name)
         return [name for name in values if name in table.names]
 
-    def _context(self) -> dict[str, Any]:
+    def _context(self) -> Mapping[str, Any]:
         return habits.NAMES | {
             name: importlib.import_module(value.name) if isinstance(value, _Module) else value
             for name, value in self._scope.items()
@@ -220,7 +220,7 @@ class Formula:
         for row, wanted in zip(rows, at(rows, frame), strict=True):
             try:
                 (alone,) = at([0], frame.iloc[[row]].reset_index(drop=True))
-            except (ValueError, LookupError):  # as when one row has no quantiles to cut at
+            except ValueError, LookupError:  # as when one row has no quantiles to cut at
                 return True
             close = np.asarray(alone).dtype.kind == "f" and np.allclose(alone, wanted, 1e-9, 1e-12)
             if not (close or np.array_equal(alone, wanted)):

@@ -8,22 +8,24 @@ import numpy as np
 _QUOTED = r"""`[^`]*`|'[^']*'|"[^"]*\""""
 _CALL = re.compile(r"([\w.]+)\([^()]*\)|\{[^{}]*\}")
 
-_HINTS = {
-    r"\b(as\.)?(factor|ordered|character)\(": "For a factor, write C(g).",
-    r"\bas\.(numeric|integer)\(": "To convert a column, write I(x.astype(float)).",
-    r"\brelevel\(": "For another reference level, write C(g, contr.treatment('b')).",
-    r"\b(ns|s|rcs)\(": "For a natural spline, write cr(x, df=4, constraints='center').",
-    r"::": "Leave out the name of the package.",
-    r"\$": "Name the columns alone, without the table.",
-    r"\([^()]*[^()|]\|[^()|]*\)": "Random effects are not fitted. Try C(g) or cluster errors.",
-    r"%in%": "To test for membership, write I(g.isin(['a', 'b'])).",
-    r"&|\|\||!(?!=)": "Write logic as I((x > 1) & ~(z < 2)), with | for or.",
-    r"\bcut\(": "For bins, write C(np.digitize(x, [10, 20])).",
-    r"\binteraction\(": "For an interaction, write a:b.",
-    r"\b(mean|sd)\(": "To standardize, write center(x) or scale(x).",
-    r"\b(min|max)\(": "For a cap or a floor, write pmin(x, 10) or pmax(x, 0).",
-    r"^[^~(]*[<>=/][^~]*~": "Put a computed response in I(), as in I(y > 0).",
-}
+_HINTS = frozendict(
+    {
+        r"\b(as\.)?(factor|ordered|character)\(": "For a factor, write C(g).",
+        r"\bas\.(numeric|integer)\(": "To convert a column, write I(x.astype(float)).",
+        r"\brelevel\(": "For another reference level, write C(g, contr.treatment('b')).",
+        r"\b(ns|s|rcs)\(": "For a natural spline, write cr(x, df=4, constraints='center').",
+        r"::": "Leave out the name of the package.",
+        r"\$": "Name the columns alone, without the table.",
+        r"\([^()]*[^()|]\|[^()|]*\)": "Random effects are not fitted. Try C(g) or cluster errors.",
+        r"%in%": "To test for membership, write I(g.isin(['a', 'b'])).",
+        r"&|\|\||!(?!=)": "Write logic as I((x > 1) & ~(z < 2)), with | for or.",
+        r"\bcut\(": "For bins, write C(np.digitize(x, [10, 20])).",
+        r"\binteraction\(": "For an interaction, write a:b.",
+        r"\b(mean|sd)\(": "To standardize, write center(x) or scale(x).",
+        r"\b(min|max)\(": "For a cap or a floor, write pmin(x, 10) or pmax(x, 0).",
+        r"^[^~(]*[<>=/][^~]*~": "Put a computed response in I(), as in I(y > 0).",
+    }
+)
 
 
 def _log(x: Any, base: Any = None) -> Any:
@@ -36,16 +38,18 @@ def _cbind(*columns: Any) -> np.ndarray:
 
 
 # What a formula may use besides formulaic's transforms.
-NAMES = {
-    "offset": np.asarray,
-    "cbind": _cbind,
-    "log": _log,
-    "ifelse": np.where,
-    "pmin": np.minimum,
-    "pmax": np.maximum,
-    "TRUE": True,
-    "FALSE": False,
-} | {name: getattr(np, name) for name in ("sqrt", "log1p", "expm1", "sin", "cos")}
+NAMES = frozendict(
+    {
+        "offset": np.asarray,
+        "cbind": _cbind,
+        "log": _log,
+        "ifelse": np.where,
+        "pmin": np.minimum,
+        "pmax": np.maximum,
+        "TRUE": True,
+        "FALSE": False,
+    }
+) | {name: getattr(np, name) for name in ("sqrt", "log1p", "expm1", "sin", "cos")}
 
 
 def with_powers(text: str) -> str:

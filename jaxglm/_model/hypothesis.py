@@ -24,7 +24,7 @@ def constraints(hypothesis: Any, names: Sequence[str]) -> tuple[np.ndarray, np.n
             parsed = LinearConstraints.from_spec(hypothesis, list(names))
             matrix = np.asarray(parsed.constraint_matrix, float)
             target = np.asarray(parsed.constraint_values, float)
-    except (FormulaicError, LookupError, ValueError, RuntimeError, SyntaxError):
+    except FormulaicError, LookupError, ValueError, RuntimeError, SyntaxError:
         raise ValueError(
             f"Cannot read {hypothesis!r} as linear equations in the coefficients, which are "
             f"{', '.join(map(_written, names[:30]))}{', ...' * (len(names) > 30)}."

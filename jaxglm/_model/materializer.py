@@ -8,7 +8,7 @@ import itertools
 import math
 import re
 from collections import Counter, UserString
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,7 @@ class Materializer(PandasMaterializer):
     def __init__(
         self,
         data: pd.DataFrame,
-        context: dict[str, Any],
+        context: Mapping[str, Any],
         levels: dict[str, pd.Index],
         contrasts: dict[tuple[str, bool], Any],
         new: bool,

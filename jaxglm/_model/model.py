@@ -61,7 +61,7 @@ class Model(Diagnostics):
         solver: Any = None,
         start: Any = None,
         dtype: Any = None,
-    ) -> "Model":
+    ) -> Model:
         """Fit `y`, which is `(n,)`, on the `(n, p)` columns of `X`, as `glm` does for a formula.
 
         The columns are called `names`, or as in a data frame, or else x0, x1 and so on.
@@ -211,7 +211,7 @@ class Model(Diagnostics):
         table = prediction.interval(self._state, covariance, rows.X, rows.offset, scale, level)
         return prediction.spread_out(table, rows)
 
-    def robust(self, kind: str | None = None, cluster: Any = None) -> "Model":
+    def robust(self, kind: str | None = None, cluster: Any = None) -> Model:
         """This model with a sandwich covariance: "HC0" to "HC3" (the default), or by cluster.
 
         `cluster` is a column name or `(n,)` labels. Its `kind` is "HC0" (the default), with the
@@ -238,7 +238,7 @@ class Model(Diagnostics):
         result = wald.wald_test(matrix, target, self.fit, self._covariance("test()").root)
         return pd.Series(result, dtype=float).drop("log_pvalue")
 
-    def anova(self, other: "Model | None" = None) -> pd.DataFrame:
+    def anova(self, other: Model | None = None) -> pd.DataFrame:
         """Likelihood-ratio tests: of each term added in order, or of this model against `other`.
 
         The columns are df, deviance, df_resid, resid_deviance, statistic (chi-squared, or F if the

@@ -13,7 +13,7 @@ from jaxglm._model.state import State
 from jaxglm._plotting import axes, literal, pyplot
 
 _MOST_POINTS = 5000
-_GUIDE: dict[str, Any] = {"color": "0.5", "linewidth": 0.8, "linestyle": "--"}
+_GUIDE: frozendict[str, Any] = frozendict({"color": "0.5", "linewidth": 0.8, "linestyle": "--"})
 
 
 def _scatter(ax: Any, x: np.ndarray, y: np.ndarray) -> None:

@@ -16,7 +16,7 @@ from jaxglm._plotting import literal, pyplot
 from jaxglm._replicates import Bootstrap, warn_of_limits
 from jaxglm._status import Status
 
-Function = Callable[[pd.Series], Any]
+type Function = Callable[[pd.Series], Any]
 
 _MOST_PANELS = 24
 _FAR = 1e3  # standard errors; a stand-in for infinity, at which a function shows its limit

@@ -46,7 +46,7 @@ def _quantile(state: State, seed: int) -> np.ndarray:
     return np.where(np.minimum(lower, upper) <= 0, far, values)
 
 
-Tails = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]  # P(Y < y), <=, >=, >
+type Tails = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]  # P(Y < y), <=, >=, >
 
 
 def _continuous(lower: np.ndarray, upper: np.ndarray) -> Tails:
@@ -113,12 +113,14 @@ def _tweedie(state: State, y: np.ndarray, mu: np.ndarray, dispersion: np.ndarray
     return np.where(y > 0, lower, 0), lower, np.where(y > 0, upper, 1), upper
 
 
-_TAILS = {
-    "gaussian": _gaussian,
-    "gamma": _gamma,
-    "inverse_gaussian": _inverse_gaussian,
-    "poisson": _poisson,
-    "binomial": _binomial,
-    "negative_binomial": _negative_binomial,
-    "tweedie": _tweedie,
-}
+_TAILS = frozendict(
+    {
+        "gaussian": _gaussian,
+        "gamma": _gamma,
+        "inverse_gaussian": _inverse_gaussian,
+        "poisson": _poisson,
+        "binomial": _binomial,
+        "negative_binomial": _negative_binomial,
+        "tweedie": _tweedie,
+    }
+)

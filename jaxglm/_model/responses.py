@@ -70,7 +70,7 @@ class Responses:
         matrices: Mapping[str, Any],
         likelihood: Likelihood,
         options: dict[str, Any],
-    ) -> "Responses":
+    ) -> Responses:
         y = Columns("responses", y, sample.table)
         columns = {name: matching(name, x, sample.table, y) for name, x in matrices.items()}
         if "exposure" in columns:
@@ -165,7 +165,7 @@ class BatchState:
     null: np.ndarray  # (k, q) a direction that each response's own missing rows leave undetermined
 
     @staticmethod
-    def of(responses: Responses, start: Any) -> "BatchState":
+    def of(responses: Responses, start: Any) -> BatchState:
         sample, (n, q) = responses.sample, responses.sample.shape
         if np.ndim(start) == 2:
             _check_responses("start", len(start), None, responses.columns["y"])

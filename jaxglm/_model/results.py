@@ -1,7 +1,7 @@
 """The labelled estimates and statistics that a model and a batch of models have in common."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -10,11 +10,8 @@ from jaxglm._model.matrix import squared_norms
 from jaxglm._model.state import State
 from jaxglm._result import Fit
 
-Scalar = TypeVar("Scalar")
-Vector = TypeVar("Vector")
 
-
-class Results(Generic[Scalar, Vector]):
+class Results[Scalar, Vector]:
     """The shapes below are a `Model`'s. In a `ModelBatch` each gains a row per response."""
 
     _state: Any

@@ -127,7 +127,7 @@ class Sample:
         """(q,) The null direction of all the rows. It costs a fit, and each prediction needs it."""
         return self.null_direction(self.aliased)
 
-    def subset(self, kept: np.ndarray, n_missing: int) -> "Sample":
+    def subset(self, kept: np.ndarray, n_missing: int) -> Sample:
         """Some of the rows, in the same encoding. Of the others, `n_missing` were incomplete."""
         if kept.all():
             return self

@@ -101,7 +101,7 @@ class State:
     fit: Fit
 
     @staticmethod
-    def of(sample: Sample, likelihood: Likelihood, options: dict[str, Any], start: Any) -> "State":
+    def of(sample: Sample, likelihood: Likelihood, options: dict[str, Any], start: Any) -> State:
         state = State(
             sample, likelihood, options, run(job_of(sample, likelihood, **options, start=start))
         )

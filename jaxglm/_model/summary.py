@@ -30,7 +30,11 @@ class Summary:
         widths = [max(map(len, column)) for column in zip(*self.cells, strict=True)]
         table = [
             "  ".join(
-                [row[0].ljust(widths[0]), *map(str.rjust, row[1:-1], widths[1:]), row[-1]]
+                [
+                    row[0].ljust(widths[0]),
+                    *map(str.rjust, row[1:-1], widths[1:-1], strict=True),
+                    row[-1],
+                ]
             ).rstrip()
             for row in self.cells
         ]
