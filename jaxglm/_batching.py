@@ -1,9 +1,8 @@
 """Walking through a batch in blocks: from a pool of threads, or inside a traced program."""
 
 import os
-import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -11,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-lazy from tqdm import tqdm
 
 from jaxglm._devices import local_devices
 from jaxglm._precision import host_scope
+lazy from jaxglm._progress import progress
 
 _CACHED_ENTRIES = 2**16  # rows times fits in one piece of a sweep, for a CPU's cache
 _BLOCK_ENTRIES = 2**20  # any array of a block has at most twice this many entries
@@ -98,12 +97,6 @@ def map_blocks[T](f: Callable[[np.ndarray], T], indices: np.ndarray, lanes: int)
         finally:
             pool.shutdown(cancel_futures=True)  # so that Ctrl-C waits for the running blocks only
     return joined[0]
-
-
-def progress(steps: Iterable[Any] | None = None, **options: Any) -> Any:
-    """A progress bar that appears only in a terminal or a notebook, and only after two seconds."""
-    silent = False if "ipykernel" in sys.modules else None
-    return tqdm(steps, delay=2, leave=False, disable=silent, **options)
 
 
 def scan_blocks[T](f: Callable[[Any], T], count: int, lanes: int) -> T:

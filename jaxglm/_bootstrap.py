@@ -13,18 +13,19 @@ from jaxglm._data import Data
 from jaxglm._engine import solve
 from jaxglm._families import Family
 from jaxglm._fit import run
-from jaxglm._inputs import prepare, working_dtype
+from jaxglm._inputs import check_labels, prepare, working_dtype
+from jaxglm._labels import column_names
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import Link
 from jaxglm._precision import libraries, standard_promotion
 from jaxglm._problem import Job, Problem
 from jaxglm._random import key_words
-from jaxglm._replicates import Bootstrap, Plan, describe_resamples
+from jaxglm._replicates import Bootstrap, Plan, Refits, describe_resamples
 from jaxglm._resampling import KINDS, Units
 from jaxglm._result import Fit
 from jaxglm._settings import settings_for
 from jaxglm._status import FitWarning, Status
-from jaxglm._tree import is_sparse, is_traced
+from jaxglm._tree import copied, is_sparse, is_traced
 from jaxglm._trouble import describe
 
 _arrange = jax.jit(Units.of, static_argnums=0)
@@ -73,6 +74,7 @@ def bootstrap(
     """
     data = Data(numeric("y", y) if is_sparse(y) else y, weights, freq_weights, offset, trials)
     likelihood = Likelihood.of(family, link)
+    check_labels(X, data, likelihood, penalty, cluster=cluster, strata=strata)
     job, to_jax = prepare(
         X,
         data,
@@ -84,7 +86,11 @@ def bootstrap(
         dtype=dtype,
         batch=True,
     )
-    result = resample(job, None, key, n_resamples, kind, cluster, strata)
+    # The result keeps the data, to draw from them again.
+    result = resample(copied(job), None, key, n_resamples, kind, cluster, strata)
+    result = result._replace(
+        plan=result.plan._replace(fit=result.fit._replace(columns=column_names(X)))
+    )
     if not is_traced(result) and (trouble := describe(result.fit) + describe_resamples(result)):
         warnings.warn("\n".join(trouble), FitWarning, stacklevel=2)
     return jax.device_put(result) if to_jax and job.on_host else result
@@ -119,23 +125,28 @@ def resample(
     if kind in ("pairs", "bayesian") and not is_traced((shared[1], data.freq_weights)):
         _check_strata(shared[1], data.freq_weights)
     plan = Plan(job, fit or run(job), shared[0], shared[1], kind)
-    coef, errors, status = plan.each_response(lambda one: _replicates(one, n_resamples))
-    return Bootstrap(coef, errors, status, plan)
+    return Bootstrap(plan.each_response(lambda one: _refits(one, n_resamples)), plan)
 
 
-def _replicates(plan: Plan, n_resamples: int) -> tuple[Any, Any, Any]:
-    """The coefficients, their standard errors and the status, in each resample of one response."""
+def _refits(plan: Plan, n_resamples: int) -> Refits:
+    """The fit to each resample of one response."""
     xp, _ = libraries(plan.fit.coef)
     job = plan.resampling_job()._replace(n_fits=n_resamples)
     # Whole blocks, so that no resample's neighbours depend on how many were asked for.
     lanes = settings_for(job).lanes
     count = -(-n_resamples // lanes) * lanes if job.on_host else n_resamples
     fits = solve(job.changed(resample=xp.arange(count, dtype=np.int32))._replace(n_fits=count))
-    lost = (fits.status[:, None] > Status.SEPARATED) | fits.aliased | fits.confounded
+    lost = (fits.status[:, None] > Status.SEPARATED) | fits.aliased | (fits.null != 0)
     coef = xp.where(fits.diverged, xp.where(fits.coef < 0, -np.inf, np.inf), fits.coef)
-    return jax.tree.map(
-        lambda x: x[:n_resamples], (xp.where(lost, np.nan, coef), fits.se, fits.status)
+    refits = Refits(
+        coef=xp.where(lost, np.nan, coef),
+        se=fits.se,
+        status=fits.status,
+        iterate=fits.coef,
+        null=fits.null,
+        rays=fits.rays,
     )
+    return jax.tree.map(lambda x: x[:n_resamples], refits)
 
 
 def _checked_kind(kind: str | None, problem: Problem, clustered: bool, stratified: bool) -> str:

@@ -32,10 +32,23 @@ class Point(NamedTuple):
     deviance: Any
     theta: Any
     status: Any
+    rays: Any
 
     @staticmethod
     def of(estimate: Estimate) -> Point:
-        return Point(estimate.coef, estimate.deviance, estimate.theta, estimate.status)
+        return Point(
+            estimate.coef, estimate.deviance, estimate.theta, estimate.status, estimate.rays
+        )
+
+    def widened(self, columns: np.ndarray, q: int) -> Point:
+        """With zeros for all but these columns, to which it was fitted."""
+
+        def spread(values: np.ndarray) -> np.ndarray:
+            whole = np.zeros((*values.shape[:-1], q), values.dtype)
+            whole[..., columns] = values[..., : len(columns)]
+            return whole
+
+        return self._replace(coef=spread(self.coef), rays=spread(self.rays))
 
     def objective(self, basis: Basis, problem: Problem) -> tuple[Objective, Array]:
         """The unpenalized objective of a problem, and this point's coefficients in its basis."""
@@ -97,9 +110,7 @@ class Continuation:
         )
         part = job._replace(X=held(X, job.X.dtype, batch=False)).changed(penalty=None)
         point = Point.of(solve(part))
-        coef = np.zeros(q, job.X.dtype)
-        coef[free] = point.coef[: len(free)]
-        return jax.tree.map(lambda x: x[None], point._replace(coef=coef))
+        return jax.tree.map(lambda x: x[None], point.widened(free, q))
 
     def fit(self, problem: Problem, alphas: np.ndarray, start: Point) -> Point:
         """For falling `alphas`, from the fit at a larger one."""
@@ -138,10 +149,8 @@ class Continuation:
             needed = (coef != 0) | np.isinf(pull)
             while (size := power_of_two(int(max(expected, needed.sum() + 1, _NARROWEST)))) < q / 2:
                 chosen = np.sort(np.argsort(-np.where(needed, np.inf, pull), stable=True)[:size])
-                points = fitted(*self._narrowed(chosen, net))
-                guess = np.zeros_like(guess)
-                guess[:, chosen] = points.coef
-                points = points._replace(coef=guess)
+                points = fitted(*self._narrowed(chosen, net)).widened(chosen, q)
+                guess = points.coef
                 pull = (self._pull(problem, points) / bars[:, None]).max(axis=0)
                 pull[chosen] = np.minimum(pull[chosen], 1)
                 if not (pull > 1).any():

@@ -16,6 +16,7 @@ from jaxglm._control import fori_loop
 from jaxglm._families import Family
 from jaxglm._links import Link, Mean
 from jaxglm._precision import host_scope
+from jaxglm._snapshot import Snapshot
 from jaxglm._tree import is_traced, select, static
 
 type Function = Callable[..., Array]
@@ -36,14 +37,8 @@ def _probe(f: Function, domain: Interval, *parameters: Any) -> np.ndarray:
     if math.isfinite(lowest) or math.isfinite(highest):
         x = np.sort(np.concatenate([lowest + _PROBES, highest - _PROBES]))
         x = x[(lowest < x) & (x < highest)]
-    try:
-        with host_scope():
-            values = np.asarray(jax.jit(f)(x, *parameters))
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            "The function must be elementwise and written with jax.numpy, and must not close over "
-            "traced values or over an array with a value for each row."
-        ) from error
+    with host_scope():
+        values = np.asarray(jax.jit(f)(x, *parameters))
     moderate = (np.abs(x) > 1e-7) & (np.abs(x) < 10)
     return values * np.nan if np.isnan(values[moderate]).any() else values
 
@@ -71,7 +66,8 @@ def _range_of(f: Function, domain: Interval, *parameters: Any) -> tuple[Interval
 
 
 class CustomLink(Link):
-    function: Function = static(kw_only=True)
+    function: Any = static(kw_only=True)  # a `Snapshot`, or the derivative of one
+    given_domain: Interval | None = static(kw_only=True, default=None)
     parameters: tuple[Any, ...] = ()
     domain: Interval = static(default=_REAL)
     means: Interval = static(default=(0.0, 1.0))  # type: ignore[misc]
@@ -87,12 +83,18 @@ class CustomLink(Link):
     def has_units(self) -> bool:  # type: ignore[override]
         return self.bounded
 
+    def current(self) -> Link:
+        if self.function.is_current:
+            return self
+        if self.parameters:
+            return link_from_cdf(self.function.function, self.parameters)
+        return link_from_inverse(self.function.function, self.given_domain)
+
     def predictor(self, mu: Array) -> Array:
         return _inverted(self, mu)
 
     def value(self, eta: Array) -> Array:
-        """The caller's function, in eta's dtype even if it has NumPy constants such as sqrt(2)."""
-        return jnp.asarray(self.function(eta, *self.parameters), eta.dtype)
+        return self.function(eta, *self.parameters)
 
     def mean(self, eta: Array) -> Mean:
         if not self.symmetric:
@@ -103,8 +105,12 @@ class CustomLink(Link):
 
 def _mean_of(mu: Array) -> Mean:
     """A mean too close to 0 or 1 for its logarithm to be differentiated counts as being there."""
-    vanished, certain = jnp.abs(mu) < jnp.finfo(mu.dtype).tiny ** 0.45, mu == 1
-    log_mu = jnp.where(vanished, -jnp.inf, jnp.log(jnp.where(vanished, 1, mu)))
+    limits = jnp.finfo(mu.dtype)
+    vanished, certain = jnp.abs(mu) < limits.tiny / limits.eps, mu == 1
+    # The second derivative of a logarithm squares its argument, so that is brought close to 1.
+    safe = jnp.where(vanished, 1, mu)
+    size = lax.stop_gradient(safe)
+    log_mu = jnp.where(vanished, -jnp.inf, jnp.log(size) + jnp.log1p((safe - size) * (1 / size)))
     log_complement = jnp.where(certain, -jnp.inf, jnp.log1p(-jnp.where(certain, 0, mu)))
     return Mean(mu - lax.stop_gradient(jnp.where(vanished, mu, 0)), log_mu, 1 - mu, log_complement)
 
@@ -112,7 +118,7 @@ def _mean_of(mu: Array) -> Mean:
 @jax.custom_jvp
 def _inverted(link: CustomLink, mu: Array) -> Array:
     """Solve h(eta) = mu by bisection, on a scale that covers every magnitude."""
-    largest, small = jnp.finfo(mu.dtype).max ** 0.4, jnp.finfo(mu.dtype).tiny ** 0.4
+    largest, small = jnp.finfo(mu.dtype).max ** 0.49, jnp.finfo(mu.dtype).tiny ** 0.4
 
     def halve(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = bracket
@@ -141,17 +147,22 @@ def _(primals: tuple[CustomLink, Array], tangents: tuple[CustomLink, Array]) -> 
     return eta, jnp.where(inside, (tangents[1] - shift) / slope, 0)
 
 
-def _candidates(domain: Interval | None) -> tuple[Interval, ...]:
-    return _DOMAINS if domain is None else ((float(domain[0]), float(domain[1])),)
+def _interval(domain: Any) -> Interval | None:
+    return None if domain is None else (float(domain[0]), float(domain[1]))
 
 
-def link_from_inverse(h: Function, domain: Interval | None = None) -> CustomLink:
-    for candidate in _candidates(domain):
+def link_from_inverse(inverse: Function, domain: Interval | None = None) -> CustomLink:
+    h, domain = Snapshot(inverse), _interval(domain)
+    for candidate in (domain,) if domain else _DOMAINS:
         if found := _range_of(h, candidate):
             means, rises = found
-            symmetric = candidate == _REAL and means == (0, 1) and rises and _is_symmetric(h)
             return CustomLink(
-                function=h, domain=candidate, means=means, rises=rises, symmetric=symmetric
+                function=h,
+                given_domain=domain,
+                domain=candidate,
+                means=means,
+                rises=rises,
+                symmetric=candidate == _REAL and means == (0, 1) and rises and _is_symmetric(h),
             )
     raise ValueError("The inverse link must be monotone. Give the `domain` on which it is.")
 
@@ -168,10 +179,11 @@ def link_from_cdf(cdf: Function, parameters: tuple[Any, ...]) -> CustomLink:
             raise _not_a_cdf(link.means, link.rises)
         return link
     # Only its direction is checked: the parameters may bound its support, or keep it from 0 or 1.
-    found = None if is_traced(parameters) else _range_of(cdf, _REAL, *parameters)
+    snapshot = Snapshot(cdf, 1 + len(parameters))
+    found = None if is_traced(parameters) else _range_of(snapshot, _REAL, *parameters)
     if found and not found[1]:
         raise _not_a_cdf(*found)
-    return CustomLink(function=cdf, parameters=parameters)
+    return CustomLink(function=snapshot, parameters=parameters)
 
 
 def _not_a_cdf(means: Interval, rises: bool) -> ValueError:
@@ -195,7 +207,7 @@ class _NaturalMean(NamedTuple):
 class _Derivative:
     """b', as a value that is equal whenever b is the same, and so compiles once."""
 
-    b: Function
+    b: Snapshot
 
     def __call__(self, theta: Array) -> Array:
         return with_slope(self.b, theta)[1]
@@ -204,6 +216,11 @@ class _Derivative:
 class _CanonicalLink(CustomLink):
     name = "canonical"
 
+    def current(self) -> Link:
+        if (b := self.function.b).is_current:
+            return self
+        return family_from_cumulant(b.function, None, False, self.given_domain).link
+
     def mean(self, eta: Array) -> Mean:
         return _NaturalMean(*super().mean(eta), eta)  # type: ignore[return-value]
 
@@ -211,10 +228,10 @@ class _CanonicalLink(CustomLink):
 class CumulantFamily(Family):
     """The family with log density (y theta - b(theta)) / dispersion + normalizer(y, dispersion)."""
 
-    b: Function = static()
+    b: Snapshot = static()
     link: CustomLink = static()
     closed: tuple[bool, bool] = static()  # whether a response can lie at each end of the means
-    normalizer: Function | None = static()
+    normalizer: Snapshot | None = static()
     has_dispersion: bool = static()  # type: ignore[misc]
     name = "custom"
 
@@ -235,8 +252,12 @@ class CumulantFamily(Family):
         (lowest, highest), (left, right) = self.means, self.closed
         return (y >= lowest if left else y > lowest) & (y <= highest if right else y < highest)
 
-    def _cumulant(self, theta: Array) -> Array:
-        return jnp.asarray(self.b(theta), theta.dtype)
+    def current(self) -> Family:
+        b, normalizer = self.b, self.normalizer
+        if b.is_current and (normalizer is None or normalizer.is_current):
+            return self
+        given = None if normalizer is None else normalizer.function
+        return family_from_cumulant(b.function, given, self.has_dispersion, self.link.given_domain)
 
     def _natural(self, mean: Mean) -> Array:
         own = isinstance(mean, _NaturalMean)
@@ -244,17 +265,17 @@ class CumulantFamily(Family):
 
     def _least_loss(self, y: Array) -> Array:
         theta = lax.stop_gradient(_finite(self.link(y), y))
-        return self._cumulant(theta) - y * theta
+        return self.b(theta) - y * theta
 
     def loss(self, y: Array, mean: Mean) -> Array:
         theta = self._natural(mean)
-        return self._cumulant(theta) - y * theta
+        return self.b(theta) - y * theta
 
     def half_deviance(self, y: Array, mean: Mean) -> Array:
         return jnp.maximum(self.loss(y, mean) - self._least_loss(y), 0)
 
     def variance(self, mean: Mean) -> Array:
-        return with_curvature(self._cumulant, self._natural(mean))[2]
+        return with_curvature(self.b, self._natural(mean))[2]
 
     def information(self, mean: Mean, slope: Mean) -> Array:
         if isinstance(slope, _NaturalMean):
@@ -275,15 +296,18 @@ def _finite(theta: Array, y: Array) -> Array:
 
 
 def family_from_cumulant(
-    b: Function, normalizer: Function | None, has_dispersion: bool, domain: Interval | None
+    cumulant: Function, normalizer: Function | None, has_dispersion: bool, domain: Interval | None
 ) -> CumulantFamily:
-    for candidate in _candidates(domain):
+    b, domain = Snapshot(cumulant), _interval(domain)
+    for candidate in (domain,) if domain else _DOMAINS:
         found = _range_of(_Derivative(b), candidate)
         if found and found[1] and not np.isnan(_probe(b, candidate)).all():
             break
     else:
         raise ValueError("The cumulant function must be convex. Give the `domain` on which it is.")
-    link = _CanonicalLink(function=_Derivative(b), domain=candidate, means=found[0])
+    link = _CanonicalLink(
+        function=_Derivative(b), given_domain=domain, domain=candidate, means=found[0]
+    )
 
     def attained(y: float, side: int) -> bool:
         """Whether the loss of a response at this end of the means has a finite limit."""
@@ -294,5 +318,9 @@ def family_from_cumulant(
 
     closed = attained(link.means[0], 1), attained(link.means[1], -1)
     return CumulantFamily(
-        b=b, link=link, closed=closed, normalizer=normalizer, has_dispersion=has_dispersion
+        b=b,
+        link=link,
+        closed=closed,
+        normalizer=None if normalizer is None else Snapshot(normalizer, 2),
+        has_dispersion=has_dispersion,
     )

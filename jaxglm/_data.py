@@ -10,8 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxglm._families import Family
+
+_MISSING_GENOTYPE = -127  # in int8, as bed-reader gives it
 
 
 class Rows(NamedTuple):
@@ -114,3 +117,12 @@ class Data(NamedTuple):
         # A sum of floats, since XLA's CPU backend reduces booleans one at a time.
         broken = (self.present & ~(self.valid(family) & usable)).astype(jnp.float32).sum()
         return (broken == 0) & (self.nobs() > 0)
+
+
+def dosages(columns: Array, dtype: DTypeLike) -> Array:
+    """`(n,)` or `(n, m)` candidates as floats, with NaN for a missing genotype."""
+    values = columns.astype(dtype)
+    if columns.dtype != jnp.int8:
+        return values
+    coded = columns == _MISSING_GENOTYPE
+    return jnp.where(coded & (jnp.where(coded, 0, columns).min(axis=0) >= 0), jnp.nan, values)

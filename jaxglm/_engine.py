@@ -6,7 +6,6 @@ import numpy as np
 from jaxglm._batching import map_blocks, repair_lanes
 from jaxglm._devices import mesh_for, replicated
 from jaxglm._padding import padded, trimmed
-from jaxglm._precision import host_scope
 from jaxglm._problem import Estimate, Job, Problem, Settings
 from jaxglm._programs import (
     basis_of,
@@ -22,9 +21,9 @@ from jaxglm._traced import solve_traced
 
 
 def solve(job: Job) -> Estimate:
-    if not job.on_host:
-        return solve_traced(job)
-    with host_scope():
+    with job.scope():
+        if not job.on_host:
+            return solve_traced(job)
         return trimmed(_solve_on_host(padded(job)), job.shape[1])
 
 

@@ -48,6 +48,10 @@ class Family(Record):
         """Whether the response is a proportion."""
         return self.means == (0, 1)
 
+    def current(self) -> Family:
+        """For a new fit. A custom family reads its functions' variables again."""
+        return self
+
     def supports(self, y: Any) -> Any:
         """Which responses are possible. Takes NumPy and JAX arrays alike."""
         return y >= 0
@@ -63,6 +67,10 @@ class Family(Record):
     def variance(self, mean: Mean) -> Array:
         """The variance function V(mu)."""
         raise NotImplementedError
+
+    def deviation(self, mean: Mean) -> Array:
+        """The root of V(mu). Families rewrite it where V itself would overflow first."""
+        return jnp.sqrt(self.variance(mean))
 
     def information(self, mean: Mean, slope: Mean) -> Array:
         """The working weight mu'^2 / V(mu), where `slope` is the derivative of `mean`.
@@ -231,6 +239,9 @@ class Gamma(Family):
     def variance(self, mean: Mean) -> Array:
         return mean.value**2
 
+    def deviation(self, mean: Mean) -> Array:
+        return mean.value
+
     def information(self, mean: Mean, slope: Mean) -> Array:
         return slope.log**2
 
@@ -254,6 +265,9 @@ class InverseGaussian(Family):
 
     def variance(self, mean: Mean) -> Array:
         return mean.value**3
+
+    def deviation(self, mean: Mean) -> Array:
+        return mean.value * jnp.sqrt(mean.value)
 
     def information(self, mean: Mean, slope: Mean) -> Array:
         return slope.log**2 * jnp.exp(-mean.log)
@@ -308,6 +322,9 @@ class Tweedie(Family):
 
     def variance(self, mean: Mean) -> Array:
         return jnp.exp(self.power * mean.log)
+
+    def deviation(self, mean: Mean) -> Array:
+        return jnp.exp(self.power * mean.log / 2)
 
     def information(self, mean: Mean, slope: Mean) -> Array:
         return slope.log**2 * jnp.exp((2 - self.power) * mean.log)
@@ -373,6 +390,9 @@ class NegativeBinomial(Family):
 
     def variance(self, mean: Mean) -> Array:
         return mean.value * (1 + mean.value / self.finite_theta(mean.value))
+
+    def deviation(self, mean: Mean) -> Array:
+        return jnp.sqrt(mean.value) * jnp.sqrt(1 + mean.value / self.finite_theta(mean.value))
 
     def information(self, mean: Mean, slope: Mean) -> Array:
         return slope.log * slope.value / (1 + mean.value / self.finite_theta(mean.value))

@@ -25,7 +25,6 @@ from jaxglm._scoring import Iterate
 from jaxglm._start import null_intercept, typical_mean
 from jaxglm._status import Status
 from jaxglm._theta import Search
-from jaxglm._tree import cast
 
 
 def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
@@ -80,8 +79,7 @@ def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
         (state, coef, finished), search = _alternate(minimize, objective, state, search, valid)
         objective = search.applied(objective)
 
-    precision = None if not settings.covariance else jnp.float32 if rough else dtype
-    summary = objective.summary(coef, precision, deviance=not rough)
+    summary = objective.summary(coef, settings.covariance, deviance=not rough)
     if objective.form == "root":
         step, root, error = _newton_step(basis, objective, coef, summary)
     else:
@@ -108,7 +106,8 @@ def first_pass(basis: Basis, problem: Problem, settings: Settings) -> Estimate:
         status=jnp.where(valid, status, Status.INVALID_INPUT),
         pinned=pinned,
         diverged=jnp.zeros_like(pinned),
-        confounded=jnp.zeros_like(pinned),
+        rays=jnp.zeros((2, len(coef)), dtype),
+        null=jnp.zeros_like(coef),
     ).report(objective, basis.scale, nobs)
 
 
@@ -144,12 +143,12 @@ def _newton_step(
     # Columns may be independent in X, and yet not on the rows that carry this fit's weight.
     free = ~pinned if shrinkage is None else ~pinned & ~shrinkage.penalized
     weight = jnp.where(free, jnp.diagonal(summary.information) / basis.mean_squares, 0).max()
-    floor = alias_floor(factor.U.astype(coef.dtype), 4 * basis.grain * jnp.sqrt(weight))
+    floor = alias_floor(factor.U, 4 * basis.grain * jnp.sqrt(weight))
     # The lasso may split an effect between equal columns, and needs no factor to do so.
     needed = ~pinned if objective.is_smooth else free
     sound = jnp.all(~needed | (factor.kept & (factor.pivots > floor)))
     sound &= factor.accurate | (not objective.is_smooth)
-    root, error = cast((factor.root, jnp.where(needed, factor.error, 0).max()), coef.dtype)
+    root, error = factor.root, jnp.where(needed, factor.error, 0).max()
     return solve(root, summary.score), root, jnp.where(sound, error, jnp.inf)
 
 

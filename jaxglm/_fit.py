@@ -12,9 +12,11 @@ from jaxglm._data import Data
 from jaxglm._descent import Descent
 from jaxglm._engine import solve
 from jaxglm._families import Family
-from jaxglm._inputs import check_values, prepare
+from jaxglm._inputs import check_labels, check_values, prepare
+from jaxglm._labels import column_names
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import Link
+from jaxglm._precision import standard_promotion
 from jaxglm._problem import Estimate, Job
 from jaxglm._result import Fit
 from jaxglm._scoring import Fisher
@@ -73,15 +75,17 @@ def fit(
     """
     data = Data(y, weights, freq_weights, offset, trials)
     likelihood = Likelihood.of(family, link)
+    check_labels(X, data, likelihood, penalty)
     job, to_jax = prepare(
         X, data, likelihood, intercept, penalty=penalty, solver=solver, start=start, dtype=dtype
     )
-    result = run(job)
+    result = run(job)._replace(columns=column_names(X))
     if not is_traced(result) and (trouble := describe(result)):
         warnings.warn("\n".join(trouble), FitWarning, stacklevel=2)
     return jax.device_put(result) if to_jax and job.on_host else result
 
 
+@standard_promotion()
 def run(job: Job) -> Fit:
     """`fit`, from a prepared job and with no warning."""
     estimate, problem = solve(job), job.problem
@@ -112,6 +116,7 @@ def run(job: Job) -> Fit:
         status=estimate.status,
         aliased=estimate.aliased,
         diverged=estimate.diverged,
+        rays=estimate.rays,
         df_test=df_resid if likelihood.family.has_dispersion else df_test,
         link=jax.tree.map(lambda x: xp.full_like(df_resid, x)[()], likelihood.link),
         intercept=job.intercept,

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxglm._arrays import canonical, enforce, held, matrix, numeric, per_row
 from jaxglm._data import Data
 from jaxglm._descent import Descent
+from jaxglm._labels import check_columns, check_rows
 from jaxglm._likelihood import Likelihood
 from jaxglm._penalties import ElasticNet, Firth
 from jaxglm._problem import Job, Problem
@@ -77,6 +78,15 @@ def prepare(
     job = job._replace(X=canonical(X)) if is_sparse(X) else job
     check_values(job)
     return job._replace(X=held(job.X, dtype, batch or job.n_fits is not None)), returns_jax
+
+
+def check_labels(X: Any, data: Data, likelihood: Likelihood, penalty: Any, **per_row: Any) -> None:
+    """Arguments are paired by position, which their labels must not contradict."""
+    check_rows(X=X, **data._asdict(), **per_row)
+    parameters = vars(likelihood.family) | getattr(penalty, "__dict__", {})
+    check_columns("X", X, factor=parameters.pop("factor", None))
+    by_response = {name: x for name, x in data._asdict().items() if hasattr(x, "columns")}
+    check_columns("y", data.y, **by_response, **parameters)
 
 
 def check_trials(data: Data, likelihood: Likelihood) -> None:

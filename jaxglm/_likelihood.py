@@ -2,13 +2,14 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxglm._calculus import with_curvature, with_slope
 from jaxglm._families import Binomial, Family, Gaussian, NegativeBinomial
 from jaxglm._links import CLogLog, Identity, Link, Log, Logit, LogLog, Probit
-from jaxglm._tree import Record, select
+from jaxglm._tree import Record, copied, select
 
 _CANONICAL: frozendict[str, type] = frozendict(
     {"gaussian": Identity, "binomial": Logit, "poisson": Log}
@@ -28,15 +29,20 @@ class Likelihood(Record):
 
     @staticmethod
     def of(family: str | Family, link: str | Link | None) -> Likelihood:
-        family = Family.named(family)
-        link = family.default_link if link is None else Link.named(link)
+        """From a caller's arguments, with nothing left in it that the caller could change."""
+        family = Family.named(family).current()
+        link = family.default_link if link is None else Link.named(link).current()
+        return copied(Likelihood(family, link).checked())
+
+    def checked(self) -> Likelihood:
+        family, link = self.family, self.link
         capped = link.means[1] < family.means[1] and link.means == Binomial.means
         if capped and not isinstance(family, Gaussian):
             raise ValueError(
                 f"The {link.name} link gives means between 0 and 1, which does not suit the "
                 f"{family.name} family. Use log, identity, inverse, sqrt or Link.power."
             )
-        return Likelihood(family, link)
+        return self
 
     @property
     def estimates_theta(self) -> bool:
@@ -95,9 +101,9 @@ class Likelihood(Record):
         mean = self.link.mean(eta)
         residual = self.family.residual(y, mean)
         # The variance of a perfectly fitted row may underflow to zero.
-        variance = self.family.variance(mean)
-        exact = (variance == 0) & (residual**2 == 0)
-        return residual / jnp.sqrt(jnp.where(exact, 1, variance))
+        exact = (self.family.variance(mean) == 0) & (residual**2 == 0)
+        safe = jax.tree.map(lambda x: jnp.where(exact, 0.5, x), mean)
+        return residual / jnp.where(exact, 1, self.family.deviation(safe))
 
     @property
     def means(self) -> tuple[float, float]:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
@@ -210,6 +211,12 @@ def null_space(factor: Factor, design: Design, weights: Array, ignored: Array) -
     inflation = (factor.root**2).sum(axis=1, keepdims=True)
     real = null**2 > alias_floor(null, norms) * inflation
     return jnp.where(real, null, 0)
+
+
+def mixture(directions: Array) -> Array:
+    """(q,) A random sum of the columns. What is orthogonal to it is so to each of them."""
+    weights = np.random.default_rng(0).uniform(1, 2, len(directions))
+    return dot(directions, jnp.asarray(weights, directions.dtype))
 
 
 def conjugate_gradients(

@@ -57,6 +57,10 @@ class Link(Record):
         """
         return self.mean(_floating(eta)).value
 
+    def current(self) -> Link:
+        """For a new fit. A custom link reads its function's variables again."""
+        return self
+
     def predictor(self, mu: Array) -> Array:
         """The link itself, which a subclass supplies."""
         raise NotImplementedError

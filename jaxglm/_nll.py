@@ -1,6 +1,5 @@
 """`nll`: the negative log-likelihood of each row, as a loss."""
 
-import warnings
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ from jaxglm._data import Data, Rule
 from jaxglm._elementwise import on_host
 from jaxglm._families import Family
 from jaxglm._inputs import check_trials, numeric_leaves
+from jaxglm._labels import check_columns, check_rows
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import Link, Mean
 from jaxglm._precision import standard_promotion
@@ -45,6 +45,8 @@ def nll(
     likelihood, data = Likelihood.of(family, link), Data(y, weights, freq_weights, offset, trials)
     if likelihood.estimates_theta:
         raise ValueError("nll needs a given theta: pass NegativeBinomial(theta).")
+    check_rows(eta=eta, **data._asdict(), dispersion=dispersion)
+    check_columns("eta", eta, y=y)
     check_trials(data, likelihood)
     likelihood = numeric_leaves("family", likelihood)
     eta, dispersion = numeric("eta", eta), numeric("dispersion", dispersion)
@@ -75,12 +77,10 @@ def _by_row(name: str, values: Any, shape: tuple[int, ...]) -> Any:
     if len(shape) != 2 or values.shape != shape[:1]:
         return values
     if shape[0] == shape[1] > 1:
-        warnings.warn(
-            f"`{name}` could be for the rows or for the columns of a square `eta`, and is taken to "
-            f"be for the columns. Give it the shape ({len(values)}, 1) or (1, {len(values)}).",
-            stacklevel=3,
+        raise ValueError(
+            f"`{name}` could be for the rows or for the columns of a square `eta`. Give it the "
+            f"shape ({len(values)}, 1) or (1, {len(values)})."
         )
-        return values
     return values[:, None]
 
 

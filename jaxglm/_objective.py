@@ -6,7 +6,6 @@ from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
 
 from jaxglm._barrier import Barrier
 from jaxglm._control import cond
@@ -20,7 +19,7 @@ from jaxglm._penalties import Shrinkage
 from jaxglm._precision import dot
 from jaxglm._tree import Record, cast, static
 
-# A row whose curvature has underflowed still pulls, as if its optimum were this far away.
+# A row whose curvature has underflowed still pulls, as if its optimum were this much further.
 _FARTHEST = 1e6
 
 type Form = Literal["root", "matrix", "operator"]
@@ -92,7 +91,8 @@ class Objective(Record):
             loss, slope, observed = self.likelihood.expansion(y, eta)
             information = self.likelihood.information(eta)
             if self.careful and not self.likelihood.link.has_units:
-                information = jnp.maximum(information, jnp.abs(slope) / _FARTHEST)
+                reach = _FARTHEST * jnp.maximum(jnp.abs(eta), 1)
+                information = jnp.maximum(information, jnp.abs(slope) / reach)
             if rows.leverage is not None:
                 added = [rows.leverage * term for term in self.likelihood.adjustment(eta)]
                 loss, slope, observed = loss + added[0], slope + added[1], observed + added[2]
@@ -191,8 +191,8 @@ class Objective(Record):
             return jnp.abs(self.moves(coef, step)).max()
         return self.radius * jnp.sqrt(((step / self.unit) ** 2).sum())
 
-    def summary(self, coef: Array, information: DTypeLike | None, deviance: bool = True) -> Summary:
-        """`information` is the dtype in which to sum it, or None to leave it out."""
+    def summary(self, coef: Array, information: bool, deviance: bool = True) -> Summary:
+        """The flags say whether to include these two, which cost the most."""
         likelihood, zero = self.likelihood, jnp.zeros((), coef.dtype)
 
         def sums(part: Design, rows: Rows) -> Summary:
@@ -200,9 +200,8 @@ class Objective(Record):
             pearson, gram = zero, None
             if likelihood.family.has_dispersion:
                 pearson = rows.weighted(likelihood.pearson_residual(rows.y, eta) ** 2).sum()
-            if information is not None:
-                weights = rows.weighted(likelihood.information(eta))
-                gram = cast(part, information).gram(weights.astype(information))
+            if information:
+                gram = part.gram(rows.weighted(likelihood.information(eta)))
             slope = likelihood.expansion(rows.y, eta)[1]
             if rows.leverage is not None:
                 slope += rows.leverage * likelihood.adjustment(eta)[1]
@@ -211,9 +210,7 @@ class Objective(Record):
                 _deviance(likelihood, rows, eta) if deviance else zero, pearson, score, gram
             )
 
-        total = (self.design if information is None else self.design.for_gram()).total(
-            sums, self.rows
-        )
+        total = (self.design.for_gram() if information else self.design).total(sums, self.rows)
         ridge = 0 if self.shrinkage is None else self.shrinkage.l2 * coef
         return total._replace(
             score=total.score - ridge, information=self._ridged(total.information)

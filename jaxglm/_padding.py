@@ -43,7 +43,7 @@ def padded(job: Job) -> Job:
 
 def trimmed(estimate: Estimate, q: int) -> Estimate:
     """Without the empty columns."""
-    names = ("coef", "se", "aliased", "diverged", "confounded", "step")
+    names = ("coef", "se", "aliased", "diverged", "rays", "null", "step")
     vectors = {name: getattr(estimate, name)[..., :q] for name in names}
     root = None if estimate.root is None else estimate.root[..., :q, :q]
     return estimate._replace(root=root, **vectors)

@@ -16,15 +16,18 @@ from jaxglm._basis import Basis
 from jaxglm._batching import map_blocks
 from jaxglm._calculus import flattening
 from jaxglm._continuation import Continuation, Point, penalized, thresholds
+from jaxglm._control import cond
 from jaxglm._data import Data
 from jaxglm._devices import automatic
 from jaxglm._engine import solve
 from jaxglm._families import Family
-from jaxglm._inputs import prepare
+from jaxglm._inputs import check_labels, prepare
+from jaxglm._lanes import any_lane
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import Link
 from jaxglm._path_result import Path, describe_path
 from jaxglm._penalties import ElasticNet
+from jaxglm._precision import tolerances
 from jaxglm._problem import Job, Problem
 from jaxglm._programs import basis_of
 from jaxglm._random import key_words
@@ -79,11 +82,14 @@ def path(
     if np.ndim(l1_ratio):
         raise ValueError(f"`l1_ratio` must be a number, not of shape {np.shape(l1_ratio)}.")
     alphas = _checked_alphas(alphas, n_alphas)
-    X, net = matrix("X", X), ElasticNet(1.0, l1_ratio, standardize, factor)
+    data, likelihood = Data(y, weights, freq_weights, offset, trials), Likelihood.of(family, link)
+    net = ElasticNet(1.0, l1_ratio, standardize, factor)
+    check_labels(X, data, likelihood, net, folds=folds)
+    X = matrix("X", X)
     job, to_jax = prepare(
         X,
-        Data(y, weights, freq_weights, offset, trials),
-        Likelihood.of(family, link),
+        data,
+        likelihood,
         intercept,
         penalty=net if alphas is None else net._replace(alpha=alphas[0]),
         solver=solver,
@@ -218,7 +224,17 @@ def _tested(basis: Basis, problem: Problem, points: Point) -> tuple[Array, Array
 
     def deviance(point: Point) -> Array:
         objective, coef = point.objective(basis, problem)
-        total, rows = objective.summary(coef, None).deviance, objective.rows
+        _, further = point._replace(coef=point.coef + point.rays.mean(0)).objective(basis, problem)
+        total, rows = objective.summary(coef, information=False).deviance, objective.rows
+        # A separated fit has stopped on its way to infinity, and a deviance may be following it.
+        separated = point.status == Status.SEPARATED
+        beyond = cond(
+            any_lane(separated),
+            lambda: objective.summary(further, information=False).deviance,
+            lambda: total,
+        )
+        growing = ~(beyond <= total + tolerances(total.dtype).noise * (total + rows.weights.sum()))
+        total = jnp.where(separated & growing, jnp.inf, total)
         if point.theta is not None:  # deviances at different thetas do not compare
             total += 2 * rows.weighted(flattening(rows.y, point.theta)).sum()
         return jnp.where(

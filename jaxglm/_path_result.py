@@ -47,7 +47,7 @@ class Path(Record):
     @staticmethod
     def of(alphas: Any, points: Point, tested: tuple[Any, Any], job: Job) -> Path:
         """From the fits to all the rows and then to each fold, and their held-out deviances."""
-        coef, deviance, theta, status = jax.tree.map(lambda x: x[0], points)
+        coef, deviance, theta, status, _ = jax.tree.map(lambda x: x[0], points)
         deviances, weights = tested[0][1:], tested[1][1:, None]
         mean = se = None
         if len(weights):
@@ -140,6 +140,7 @@ def describe_path(result: Path) -> list[str]:
     if result.cv_deviance is not None and (lost := ~np.isfinite(result.cv_deviance)).any():
         trouble.append(
             f"At {lost.sum()} of {len(alphas)} alphas the fit to some fold failed, or gave a "
-            "held-out row an impossible mean. These alphas cannot be chosen."
+            "held-out row an impossible mean, as when a fold holds every event. These alphas "
+            "cannot be chosen; labels in `folds` can spread the events over the folds."
         )
     return trouble

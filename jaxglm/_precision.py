@@ -1,6 +1,8 @@
 """What the solvers ask of each floating-point type, and the JAX settings they run under."""
 
 import contextlib
+import functools
+import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -45,10 +47,30 @@ def libraries(like: Any) -> tuple[Any, Any]:
     return np, scipy.special
 
 
+@functools.cache
+def _first_process() -> int:
+    """The process in which jaxglm first ran JAX. A forked one inherits the answer."""
+    return os.getpid()
+
+
 @contextlib.contextmanager
 def standard_promotion() -> Iterator[None]:
-    """NumPy's broadcasting and promotion, whatever the caller has chosen for their own code."""
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+    """JAX's default settings, whatever the caller has chosen for their own code.
+
+    NaN and infinity are ordinary values here, such as the standard error of an aliased column.
+    """
+    if _first_process() != os.getpid():
+        raise RuntimeError(
+            "This process was forked from one that had run JAX, whose threads it lacks, so a fit "
+            'would hang. Start workers with multiprocessing.get_context("spawn"), or pass all the '
+            "responses to one call."
+        )
+    with (
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+    ):
         yield
 
 

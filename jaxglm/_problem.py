@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxglm._data import Data, Rows
+from jaxglm._data import Data, Rows, dosages
 from jaxglm._descent import Descent
 from jaxglm._design import Design
 from jaxglm._firth import Leverages
@@ -46,7 +46,8 @@ class Problem(NamedTuple):
     def drawn(self, dtype: DTypeLike) -> Problem:
         """In one dtype, and with the data of its resample if it is one."""
         problem = cast(self, dtype)
-        data, candidate = jax.tree.map(lambda x: x.astype(dtype), (self.data, self.candidate))
+        data = jax.tree.map(lambda x: x.astype(dtype), self.data)
+        candidate = None if self.candidate is None else dosages(self.candidate, dtype)
         if problem.resampler is not None:
             data = problem.resampler.resample(data, problem.likelihood, problem.resample)
         return problem._replace(data=data, candidate=candidate)
@@ -173,7 +174,8 @@ class Estimate(NamedTuple):
     status: Array
     aliased: Array
     diverged: Array
-    confounded: Array  # coefficients whose meaning has changed with the aliasing in this fit alone
+    rays: Any  # (2, q) in which a separated fit diverges
+    null: Array  # (q,) a random direction that the aliasing in this fit alone leaves undetermined
     step: Array  # the step still proposed at the end, which is the evidence for separation
 
 
@@ -221,7 +223,8 @@ class Outcome(NamedTuple):
     status: Array
     pinned: Array  # columns left out
     diverged: Array
-    confounded: Array
+    rays: Array
+    null: Array
 
     def report(self, objective: Objective, scale: Array, nobs: Array) -> Estimate:
         """Return to the caller's units, and blank out what the status does not support."""
@@ -250,6 +253,7 @@ class Outcome(NamedTuple):
             status=status.astype(jnp.int32),
             aliased=self.pinned & valid & (shrinkage is None or ~shrinkage.penalized),
             diverged=self.diverged,
-            confounded=self.confounded,
+            rays=self.rays / scale,
+            null=self.null / scale,
             step=self.step / scale,
         )

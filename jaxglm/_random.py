@@ -14,12 +14,12 @@ from jaxglm._links import Mean
 
 def key_words(key: Any) -> Array:
     """(2,) The words of a Threefry key, from an int or from a JAX key of any kind."""
-    if isinstance(key, int | np.integer):
-        return jnp.array(divmod(int(key) % 2**64, 2**32), jnp.uint32)
-    if not isinstance(key, jax.Array | np.ndarray):
+    if not isinstance(key, int | np.integer | jax.Array | np.ndarray):
         raise TypeError(f"`key` must be an int or a JAX key, not {type(key).__name__}.")
-    if key.ndim == 0 and jnp.issubdtype(key.dtype, jnp.integer):
-        return jnp.stack([0 * key, key]).astype(jnp.uint32)
+    if isinstance(key, int) or (key.ndim == 0 and jnp.issubdtype(key.dtype, jnp.integer)):
+        if isinstance(key, jax.Array):  # two shifts, since one of 32 is too far for some dtypes
+            return jnp.stack([key >> 16 >> 16, key]).astype(jnp.uint32)
+        return jnp.array(divmod(int(key) % 2**64, 2**32), jnp.uint32)
     words = jax.random.key_data(key)
     if words.ndim != 1:
         raise ValueError(f"`key` must be a single key, not an array of {words.shape[:-1]}.")

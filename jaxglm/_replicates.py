@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxglm import _intervals
 from jaxglm._basis import design_of
-from jaxglm._batching import blocking, progress
+from jaxglm._batching import blocking
 from jaxglm._data import Data
 from jaxglm._influence import acceleration
 from jaxglm._precision import host_scope, libraries, standard_promotion
@@ -20,6 +20,7 @@ from jaxglm._result import Fit
 from jaxglm._status import FitWarning, Status
 from jaxglm._tree import Record, is_traced, static
 from jaxglm._trouble import coefficient_names, listing
+lazy from jaxglm._progress import progress
 
 
 class Plan(Record):
@@ -106,17 +107,23 @@ def _drawn(job: Job, index: Any) -> Data:
     return data
 
 
+class Refits(NamedTuple):
+    """The fits to B resamples."""
+
+    coef: Any  # (B, q) as `Bootstrap` reports them
+    se: Any  # (B, q)
+    status: Any  # (B,)
+    # A function of the coefficients can have a value where some of them have none.
+    iterate: Any  # (B, q) where each fit ended
+    null: Any  # (B, q) a direction that the resample's missing rows leave undetermined
+    rays: Any  # (B, 2, q) in which it diverges
+
+
 class Bootstrap(Record):
     """The result of `bootstrap`: a frozen pytree. It keeps the data, to draw resamples again.
 
     The shapes below are for one response, q coefficients and B resamples. Several responses add a
     leading axis to each.
-
-    Attributes:
-        coef: `(B, q)` the replicates. One with no finite estimate is plus or minus infinity; one
-            that is aliased, or whose fit failed, is NaN.
-        replicate_se: `(B, q)` each resample's own standard errors.
-        status: `(B,)` each resample's `Status`.
 
     >>> x, y = np.repeat([[0.0], [1.0]], 50, axis=0), np.arange(100) % 7
     >>> result = jaxglm.bootstrap(x, y, "poisson", key=0, n_resamples=500)
@@ -124,9 +131,7 @@ class Bootstrap(Record):
     (array([0.1, 0.1]), array([0, 0]))
     """
 
-    coef: Any
-    replicate_se: Any
-    status: Any
+    refits: Refits
     plan: Plan
 
     def __repr__(self) -> str:
@@ -134,6 +139,21 @@ class Bootstrap(Record):
 
     def _like_coef(self, values: Any) -> Any:
         return libraries(self.coef)[0].asarray(values)
+
+    @property
+    def coef(self) -> Any:
+        """`(B, q)` The replicates: infinite if they diverged, and NaN if aliased or failed."""
+        return self.refits.coef
+
+    @property
+    def replicate_se(self) -> Any:
+        """`(B, q)` Each resample's own standard errors."""
+        return self.refits.se
+
+    @property
+    def status(self) -> Any:
+        """`(B,)` Each resample's `Status`."""
+        return self.refits.status
 
     @property
     def fit(self) -> Fit:

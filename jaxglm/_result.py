@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxglm._arrays import matrix, numeric, per_row
 from jaxglm._elementwise import on_host
+from jaxglm._labels import check_rows, in_order
 from jaxglm._links import Link
 from jaxglm._precision import dot, standard_promotion
 from jaxglm._status import Status
@@ -40,8 +41,11 @@ class Fit(Record):
         status: `()` a `Status`.
         aliased: `(q,)` marks columns that depend on earlier ones, and were left out.
         diverged: `(q,)` marks coefficients that have no finite estimate.
+        rays: `(2, q)` two directions in which a separated fit's likelihood keeps rising; else
+            zero. `L @ coef` has a finite estimate if `rays @ L` is zero.
         df_test: `()` degrees of freedom of the t tests; None or infinite for z tests.
         link: the `Link` that was used.
+        columns: the names of the columns of X, if it was a table; else None.
 
     >>> fit = jaxglm.fit([[0.0], [0.0], [1.0], [1.0]], [1, 3, 5, 7], "poisson")
     >>> np.exp(fit.coef).round(6), fit.se.round(4)
@@ -59,10 +63,12 @@ class Fit(Record):
     status: Any
     aliased: Any
     diverged: Any
+    rays: Any
     df_test: Any
     link: Link
     intercept: bool = static()
     has_offset: bool = static()
+    columns: tuple[Any, ...] | None = static(default=None)
 
     @property
     def converged(self) -> Any:
@@ -128,7 +134,8 @@ class Fit(Record):
         """Means, or with `scale="link"` linear predictors, at the rows of `X`, which is `(m, p)`.
 
         The result is `(m,)`, or `(m, k)` for a batch. `offset` is `(m,)` or `(m, k)`, and is
-        required if the fit had one. Binomial means are probabilities.
+        required if the fit had one. Binomial means are probabilities. If the fit's X had named
+        columns, those of a table are matched to them by name.
 
         >>> jaxglm.fit([[0.0], [1.0]], [4, 12], "poisson").predict([[2.0]]).round(6)
         array([36.])
@@ -138,7 +145,8 @@ class Fit(Record):
             raise ValueError(
                 "This fit had an offset, so `predict` needs one. Pass offset=0 for none."
             )
-        X, (*batch, q) = matrix("X", X), self.coef.shape
+        check_rows(X=X, offset=offset)
+        X, (*batch, q) = matrix("X", in_order(X, self.columns)), self.coef.shape
         if X.ndim != 2 or X.shape[1] != q - self.intercept:
             raise ValueError(f"`X` must have shape (m, {q - self.intercept}), not {X.shape}.")
         offset = per_row("offset", 0 if offset is None else offset, X.shape[0])

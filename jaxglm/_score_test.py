@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from jaxglm._basis import design_of
 from jaxglm._control import cond
+from jaxglm._data import dosages
 from jaxglm._devices import across, automatic
 from jaxglm._precision import dot, standard_promotion, tolerances
 from jaxglm._problem import Job
@@ -57,7 +58,7 @@ def score_test(null: Null, columns: Array, intercept: bool, mesh: Mesh | None = 
 
 
 def _test(null: Null, columns: Array, intercept: bool) -> tuple[Array, Array, Array, Array]:
-    columns, limits = columns.astype(null.weights.dtype), tolerances(null.weights.dtype)
+    columns, limits = dosages(columns, null.weights.dtype), tolerances(null.weights.dtype)
     origin = columns[jnp.argmax(null.weights)] * intercept
     columns = jnp.where(null.present[:, None], columns - origin, 0)
     sums, total = dot(null.probes, columns), dot(null.weights, columns**2)

@@ -8,13 +8,14 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxglm._arrays import matrix
-from jaxglm._batching import blocking, map_blocks, progress
+from jaxglm._batching import blocking, map_blocks
 from jaxglm._data import Data
 from jaxglm._devices import mesh_for, replicated
 from jaxglm._engine import Batch, solve
 from jaxglm._families import Family
 from jaxglm._fit import run
-from jaxglm._inputs import prepare
+from jaxglm._inputs import check_labels, prepare
+from jaxglm._labels import column_names
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import Link
 from jaxglm._penalties import Firth
@@ -29,6 +30,7 @@ from jaxglm._theta import uses_cox_reid
 from jaxglm._tree import Record, is_sparse, is_traced
 from jaxglm._trouble import describe, describe_candidates
 from jaxglm._wald import log_pvalue
+lazy from jaxglm._progress import progress
 
 _FLOAT32_ROWS = 20_000
 _SLAB = 2**21  # coefficients held at once, before all but the candidates' own are dropped
@@ -90,7 +92,8 @@ def screen(
 
     Args:
         X: `(n, p)` covariates; p may be 0.
-        candidates: `(n, m)` of any real dtype, in memory, memory-mapped or SciPy sparse.
+        candidates: `(n, m)` of any real dtype, in memory, memory-mapped or SciPy sparse. An int8
+            column whose only negative value is -127 has missing genotypes, as if they were NaN.
         test: "wald", or "lrt" for the likelihood ratio, which holds even if a candidate separates
             the outcomes. "score" needs only the fit to `X`, and is some ten times faster. An
             estimated theta is held at that fit's value, except for "wald".
@@ -103,6 +106,9 @@ def screen(
     array([0.005])
     """
     test = _checked_test(test, penalty, solver)
+    data, likelihood = Data(y, weights, freq_weights, offset, trials), Likelihood.of(family, link)
+    check_labels(X, data, likelihood, penalty, candidates=candidates)
+    names = column_names(X)
     candidates, X = matrix("candidates", candidates), matrix("X", X)
     if X.ndim != 2 or X.shape[1] + intercept == 0:
         raise ValueError(
@@ -116,8 +122,8 @@ def screen(
         )
     job, to_jax = prepare(
         X,
-        Data(y, weights, freq_weights, offset, trials),
-        Likelihood.of(family, link),
+        data,
+        likelihood,
         intercept,
         penalty=penalty,
         solver=solver,
@@ -135,6 +141,7 @@ def screen(
     null = run(job.changed(candidate=None))
     with job.scope():
         result = _scores(job, null) if test == "score" else _fits(job, null, test)
+    result = result._replace(null=null._replace(columns=names))
     if not is_traced(result):
         trouble = [f"In the fit without candidates: {text}" for text in describe(null)]
         if trouble := trouble + describe_candidates(result.status, result.aliased, null):
@@ -196,7 +203,9 @@ def _fits(job: Job, null: Fit, test: str) -> Screen:
 
 def _own(fits: Estimate) -> Estimate:
     """With the candidate's entry in place of each vector."""
-    return jax.tree.map(lambda x: x if x.ndim == 1 else x[:, -1].copy(), fits._replace(root=None))
+    return jax.tree.map(
+        lambda x: x if x.ndim == 1 else x[:, -1].copy(), fits._replace(root=None, rays=None)
+    )
 
 
 def _in_slabs(job: Job) -> Estimate:

@@ -15,12 +15,12 @@ from jaxglm._basis import Scaled, recentred
 from jaxglm._bordered import bordered_matrix
 from jaxglm._control import while_loop
 from jaxglm._firth import Leverages
-from jaxglm._linalg import Factor, null_space, orthogonalize, solve
+from jaxglm._linalg import Factor, mixture, null_space, orthogonalize, solve
 from jaxglm._objective import Objective, unit_of
 from jaxglm._precision import dot
 from jaxglm._problem import Estimate, Outcome, Problem, Settings
 from jaxglm._scoring import Iterate, Schedule, score
-from jaxglm._separation import Separation, extend, limit_deviance, near_limit
+from jaxglm._separation import Separation, extend, limit_deviance, near_limit, rays
 from jaxglm._start import null_intercept, typical_mean
 from jaxglm._status import Status
 from jaxglm._theta import Search
@@ -135,7 +135,7 @@ def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Set
     coef, separation, yes = state.iterate.coef, state.separation, jnp.array(True)
     whole = objective_at(state.search, None)
     objective = separation.remainder(whole)
-    summary = objective.summary(coef, coef.dtype)
+    summary = objective.summary(coef, information=True)
     factor = objective.on_support(coef).unadjusted().factor(summary.information, coef, yes)
     beyond = limit_deviance(separation, whole, coef)
     summary = summary._replace(deviance=summary.deviance + beyond, pearson=summary.pearson + beyond)
@@ -146,17 +146,22 @@ def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Set
     done &= jnp.isfinite(summary.deviance)
     separated = done & separation.rows.any()
     status = jnp.where(separated, Status.SEPARATED, state.status)
+    cone = jnp.zeros((2, len(coef)), coef.dtype)
+    if can_separate:
+        coef = near_limit(separation, whole, coef)
+        cone = jnp.where(separated, rays(separation, whole, coef), 0)
     return Outcome(
         summary=summary,
-        coef=recentred(near_limit(separation, whole, coef) if can_separate else coef, -centre),
+        coef=recentred(coef, -centre),
         step=recentred(state.hint, -centre),
         root=jnp.where(on_edge, jnp.nan, recentred(factor.root, -centre)),
         theta=None if state.search is None else state.search.theta,
         n_iter=state.iterate.n_iter,
         status=jnp.where(done, status, Status.NOT_CONVERGED),
         pinned=pinned,
-        diverged=separation.diverged & separated,
-        confounded=(lost != 0).any(axis=1),
+        diverged=(separation.null != 0) & separated,
+        rays=recentred(cone.T, -centre).T,
+        null=recentred(mixture(lost), -centre),
     ).report(whole, matrix.scale, nobs)
 
 

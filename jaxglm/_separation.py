@@ -13,25 +13,25 @@ from jax import Array
 
 from jaxglm._control import while_loop
 from jaxglm._lanes import any_lane
-from jaxglm._linalg import null_space, orthogonalize
+from jaxglm._linalg import mixture, null_space, orthogonalize
 from jaxglm._objective import Objective
 from jaxglm._precision import dot, tolerances
 from jaxglm._tree import select
 
 _MAX_TRIES = 4
+_INSIDE = 0.99  # of the way to the edge of the cone, so that every separated row still moves
 
 
 class Separation(NamedTuple):
     rows: Array  # (n,) the separated rows
     direction: Array  # (q,) moves all of them outwards, and no other
     pinned: Array  # (q,) columns that are aliased on the remaining rows
-    diverged: Array  # (q,) coefficients that the remaining rows do not determine
+    null: Array  # (q,) a random direction that moves none of the remaining rows
 
     @staticmethod
     def none(whole: Objective) -> Separation:
-        nothing = jnp.zeros_like(whole.pinned)
-        direction = jnp.zeros(nothing.shape, whole.rows.y.dtype)
-        return Separation(jnp.zeros(whole.rows.y.shape, bool), direction, whole.pinned, nothing)
+        zeros = jnp.zeros(whole.pinned.shape, whole.rows.y.dtype)
+        return Separation(jnp.zeros(whole.rows.y.shape, bool), zeros, whole.pinned, zeros)
 
     def remainder(self, whole: Objective) -> Objective:
         return whole._replace(rows=whole.rows.without(self.rows), pinned=self.pinned)
@@ -77,7 +77,7 @@ def extend(
             known.rows | suspects,
             direction,
             whole.pinned | (~factor.kept & ~held),
-            (null != 0).any(axis=1),
+            mixture(null),
         )
         return tries + 1, moved & (moved != suspects).any(), select(proved, new, found)
 
@@ -98,6 +98,23 @@ def near_limit(separation: Separation, whole: Objective, coef: Array) -> Array:
         target = jnp.clip(target, -(gap**-0.5), gap**-0.5)
     distance = (target - eta) / whole.design.matvec(separation.direction)
     return coef + jnp.where(separation.rows, distance, 0).max(initial=0) * separation.direction
+
+
+def rays(separation: Separation, whole: Objective, coef: Array) -> Array:
+    """(2, q) Two directions in which the likelihood keeps rising, as far apart as can be found.
+
+    Such directions form a cone. A linear function of the coefficients is estimable if neither of
+    these changes it, has an infinite estimate if both move it one way, and else has none at all.
+    """
+    out, direction, null = separation.rows, separation.direction, separation.null
+    moves = whole.design.matvec(direction)
+    ratios = whole.design.matvec(null) / moves
+    least, most = jnp.where(out, ratios, jnp.inf).min(), jnp.where(out, ratios, -jnp.inf).max()
+    wide = most - least > tolerances(coef.dtype).noise * (abs(most) + abs(least))
+    sideways = jnp.where(wide, (2 * null - (most + least) * direction) / (most - least), 0)
+    # Long enough to move each row by as much again as it is out already.
+    length = jnp.where(out, jnp.maximum(abs(whole.predictor(coef)), 1) / abs(moves), 0).max()
+    return length * jnp.stack([direction - _INSIDE * sideways, direction + _INSIDE * sideways])
 
 
 def limit_deviance(separation: Separation, whole: Objective, coef: Array) -> Array:

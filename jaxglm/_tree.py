@@ -1,5 +1,6 @@
 """Pytree helpers: a frozen record type, and operations on every leaf of one."""
 
+import copy
 import dataclasses
 import itertools
 from collections.abc import Iterable
@@ -86,6 +87,11 @@ def cast[T](tree: T, dtype: DTypeLike) -> T:
         return isinstance(node, Stored)
 
     return jax.tree.map(convert, tree, is_leaf=is_stored)
+
+
+def copied[T](tree: T) -> T:
+    """With its own copy of each array or table, which the caller might otherwise write to."""
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else copy.deepcopy(x), tree)
 
 
 def is_sparse(values: Any) -> bool:

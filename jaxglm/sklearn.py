@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxglm._elementwise import on_host
-from jaxglm._families import Family
+from jaxglm._families import Family, NegativeBinomial
 from jaxglm._fit import fit
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import Link
@@ -123,7 +123,11 @@ class GLMRegressor(RegressorMixin, _Estimator):
         np.float64(2.0)
         """
         X, y = validate_data(self, X, y, accept_sparse="csr", y_numeric=True)
-        return self._fit(X, y, self.family, sample_weight)
+        family = Family.named(self.family)
+        # The choice by sample size would depend on the scale of the weights, which is arbitrary.
+        if isinstance(family, NegativeBinomial) and family.method == "auto":
+            family = family._replace(method="ml")
+        return self._fit(X, y, family, sample_weight)
 
     def predict(self, X: Any) -> np.ndarray:
         """`(m,)` The means at `(m, p)` rows.

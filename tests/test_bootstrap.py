@@ -11,6 +11,7 @@ from scipy import stats
 import jaxglm
 from jaxglm import FitWarning, Status, _batching, _random, bootstrap
 from jaxglm._links import Mean
+from jaxglm._random import key_words
 
 from simulate import problem, quietly
 
@@ -295,3 +296,23 @@ def test_studentizing_is_refused_where_resamples_lose_the_dispersion():
     result = jaxglm.bootstrap(X, y, "gaussian", key=0, kind="parametric", freq_weights=COPIES)
     with pytest.raises(ValueError, match="average of a row's copies"):
         result.conf_int(method="studentized")
+
+
+@pytest.mark.parametrize("kind", ["pairs", "bayesian"])
+@pytest.mark.parametrize("family", ["poisson", "binomial"])
+def test_the_fast_route_gives_exact_refits(family, kind):
+    # Enough rows for float32 steps, with weights that are uneven enough to strain float32 sums.
+    X, y = problem(family, n=300)
+    weights = np.exp(3 * X[:, 0])
+    result = bootstrap(X, y, family, key=0, n_resamples=200, kind=kind, weights=weights)
+    drawn = np.column_stack([result.resample_weights(i) for i in range(200)])
+    fits = jaxglm.fit(X, y, family, weights=weights, freq_weights=drawn)
+    assert_allclose(result.coef, fits.coef, atol=1e-8)
+    assert_allclose(result.replicate_se, fits.se, rtol=1e-5)
+
+
+@pytest.mark.parametrize("key", [2**32 + 5, -3])
+def test_an_integer_key_is_the_same_however_it_is_held(key):
+    with jax.enable_x64(True):
+        for held in (np.int64(key), np.array(key), jax.numpy.array(key)):
+            assert key_words(held).tolist() == list(divmod(key % 2**64, 2**32))

@@ -88,3 +88,51 @@ def test_float32_with_numpy_constants_and_another_link():
     link = Link.from_inverse(lambda eta: jnp.exp(eta * np.sqrt(1)))
     fit = jaxglm.fit(X, y, family, link=link, dtype="float32")
     assert_allclose(fit.coef, jaxglm.fit(X, y, "poisson").coef, atol=1e-4)
+
+
+def test_a_function_is_read_anew_for_each_fit_and_never_after_it():
+    (X, y), rate, shift = problem("poisson"), 1.0, np.zeros(1)
+
+    def inverse(eta):
+        return jnp.exp(rate * eta + jnp.sum(shift))
+
+    link, family = Link.from_inverse(inverse), Family.from_cumulant(inverse)
+    first = jaxglm.fit(X, y, "poisson", link=link)
+    predicted, rate = first.predict(X), 2.0
+    for options in ({"link": link}, {"link": Link.from_inverse(inverse)}, {"family": family}):
+        again = jaxglm.fit(X, y, **{"family": "poisson"} | options)
+        assert_allclose(2 * again.coef[1:], first.coef[1:])
+    shift[0] = 1
+    assert_allclose(2 * jaxglm.fit(X, y, "poisson", link=link).coef[0] + 1, first.coef[0])
+    assert_allclose(first.predict(X[:5]), predicted[:5])
+
+
+def test_equal_functions_share_their_programs(compiled):
+    X, y = problem("poisson")
+    for _ in range(2):
+        compiled.clear()
+        jaxglm.fit(X, y, "poisson", link=Link.from_inverse(lambda eta: jnp.exp(1.25 * eta)))
+    assert not [name for name in compiled if "first" in name]
+
+
+SOFTPLUS = Link.from_inverse(jax.nn.softplus)
+
+
+def test_float32_loss_far_out_in_the_tail_of_a_custom_link():
+    def loss(eta):
+        return jaxglm.nll(eta, 3, "poisson", link=SOFTPLUS)
+
+    for eta in jnp.array([-40.0, -70.0]):
+        assert_allclose(jax.value_and_grad(loss)(eta), [np.log(6) - 3 * eta, -3], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "link"), [("poisson", SOFTPLUS), ("gamma", SOFTPLUS), ("gamma", "log")]
+)
+def test_float32_never_claims_to_have_converged_far_from_the_optimum(family, link):
+    X, y = problem("gamma")
+    for size in (1e6, 1e12, 1e18, 1e25):
+        exact, fit = (quiet_fit(X, y * size, family, link=link, dtype=d) for d in ("f8", "f4"))
+        assert fit.converged or size > 1e12
+        if fit.converged:
+            assert_allclose([fit.coef, fit.se], [exact.coef, exact.se], rtol=2e-3)

@@ -59,10 +59,13 @@ def outputs_along(model):
         fit = jaxglm.fit(X, y, weights=weights, offset=offset, **keywords(a, b))
         scalars = [fit.deviance, fit.dispersion, 0.0 if fit.theta is None else fit.theta]
         xp = jnp if isinstance(fit.coef, jax.Array) else np
-        return xp.nan_to_num(xp.concatenate([fit.coef, fit.se, fit.cov[1], xp.array(scalars)]))
+        spread = [] if "penalty" in keywords(a, b) else [fit.se, fit.cov[1]]
+        return xp.concatenate([fit.coef, *spread, xp.array(scalars)])
 
     def on_host(x):
-        return outputs(jax.tree.map(np.asarray, unravel(x)))
+        values = outputs(jax.tree.map(np.asarray, unravel(x)))
+        assert np.isfinite(values).all()
+        return values
 
     return lambda x: outputs(unravel(x)), on_host, point, rng.normal(size=len(point)) / 3
 

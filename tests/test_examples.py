@@ -5,8 +5,12 @@ import runpy
 import socket
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
+from scipy import optimize
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
 
 import jaxglm
 
@@ -56,10 +60,18 @@ def test_influence(run, crabs):
     assert se == pytest.approx(whole.robust("HC0").se["width"], abs=1e-4)
 
 
-def test_tune_ridge(run):
-    alpha, deviance = decimals(run("tune_ridge"))
-    assert alpha == pytest.approx(0.234, rel=0.05)
-    assert deviance == pytest.approx(1.306, abs=0.002)
+def test_tune_ridge(capsys):
+    script = runpy.run_path(str(EXAMPLES / "tune_ridge.py"))
+    X, y = script["X"].astype(float), script["y"]
+
+    def held_out(log_alpha):
+        model = LogisticRegression(C=np.exp(-log_alpha) / 100, tol=1e-10).fit(X[:100], y[:100])
+        return 2 * log_loss(y[100:], model.predict_proba(X[100:]))
+
+    best = optimize.minimize_scalar(held_out, bounds=(-6, 3))
+    alpha, deviance = decimals(capsys.readouterr().out)
+    assert alpha == pytest.approx(np.exp(best.x), rel=0.05)
+    assert deviance == pytest.approx(best.fun, abs=0.001)
 
 
 def test_flax_last_layer(run):

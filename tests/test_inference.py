@@ -1,7 +1,5 @@
 """What a model offers beyond the stored R cases, against statsmodels and direct computation."""
 
-import dataclasses
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -71,7 +69,7 @@ def test_hc2_and_linear_hypotheses_against_statsmodels(crabs):
         numbered.test("1 = 0")
     with pytest.raises(ValueError, match="not independent"):
         model.test("width = 0, 2 * width = 0")
-    assert np.isnan(model.robust(cluster="has_satellite").test(np.eye(6)[1:4])["pvalue"])
+    assert np.isnan(quietly(model.robust, cluster="has_satellite").test(np.eye(6)[1:4])["pvalue"])
 
 
 def test_anova_of_two_models(crabs):
@@ -92,51 +90,6 @@ def test_anova_of_two_models(crabs):
     family = jaxglm.NegativeBinomial(method="ml")
     small, large = (glm(f"satellites ~ {x}", crabs, family) for x in ("1", "width"))
     assert_allclose(small.anova(large)["statistic"], 2 * (large.loglik - small.loglik))
-
-
-def test_margins_against_statsmodels_and_predictions(crabs):
-    model = glm("has_satellite ~ width + weight", crabs, "binomial", link="probit")
-    theirs = smf.probit("has_satellite ~ width + weight", crabs).fit(disp=0).get_margeff()
-    assert_allclose(model.margins()["estimate"], theirs.margeff, rtol=1e-6)
-    model = glm("has_satellite ~ width + weight", crabs, "binomial")
-    theirs = smf.logit("has_satellite ~ width + weight", crabs).fit(disp=0).get_margeff()
-    assert_allclose(model.margins()["se"], theirs.margeff_se, rtol=1e-6)
-
-    model = glm("has_satellite ~ width + I(width**2) + C(spine)", crabs, "binomial")
-    margins = model.margins()["estimate"]
-    assert list(margins.index) == ["width", "spine[T.2]", "spine[T.3]"]
-    slope = model.coef["width"] + 2 * model.coef["I(width ** 2)"] * crabs.width
-    assert_allclose(margins["width"], np.mean(slope * model.fitted * (1 - model.fitted)), rtol=1e-6)
-    change = model.predict(crabs.assign(spine=3)) - model.predict(crabs.assign(spine=1))
-    assert_allclose(margins["spine[T.3]"], change.mean())
-
-
-def test_margins_errors_through_interactions(crabs):
-    model = glm("has_satellite ~ log(weight) * C(spine) + C(color)", crabs, "binomial")
-
-    def effects(coef):
-        moved = jaxglm.Model(dataclasses.replace(model._state, fit=model.fit._replace(coef=coef)))
-
-        def mean(**values):
-            return moved.predict(crabs.assign(**values)).mean()
-
-        slope = (mean(weight=crabs.weight + 1e-4) - mean(weight=crabs.weight - 1e-4)) / 2e-4
-        return np.array([slope, mean(spine=3) - mean(spine=1), mean(color=2) - mean(color=1)])
-
-    coef = model.fit.coef
-    steps = 1e-5 * np.eye(len(coef))
-    jacobian = np.array([effects(coef + step) - effects(coef - step) for step in steps]).T / 2e-5
-    margins = model.margins().loc[["weight", "spine[T.3]", "color[T.2]"]]
-    assert_allclose(margins["estimate"], effects(coef), rtol=1e-5)
-    assert_allclose(margins["se"] ** 2, np.diag(jacobian @ model.fit.cov @ jacobian.T), rtol=1e-4)
-
-
-def test_an_aliased_variable_has_no_marginal_effect_to_report(crabs):
-    with pytest.warns(jaxglm.FitWarning, match="Aliased"):
-        model = glm(
-            "has_satellite ~ width + inches", crabs.assign(inches=crabs.width / 2.54), "binomial"
-        )
-    assert model.margins().isna().all(axis=1).to_dict() == {"width": False, "inches": True}
 
 
 def test_separation_leaves_likelihood_inference_standing():
@@ -238,3 +191,57 @@ def test_plots_draw_the_model_and_keep_text_literal(crabs):
     assert [label.get_text() for label in model.plot_curve("color").get_xticklabels()] == list(
         "1234"
     )
+
+
+@pytest.mark.parametrize("family", ["poisson", "gaussian"])
+def test_cluster_tests_have_one_degree_of_freedom_less_than_the_clusters(crabs, family):
+    sites = np.arange(173) % 5
+    model = glm("satellites ~ width + weight", crabs, family).robust(cluster=sites)
+    wald = model.table()
+    assert_allclose(model.pvalue, 2 * stats.t.sf(abs(model.statistic), 4))
+    assert_allclose(wald["pvalue"], model.pvalue)
+    assert_allclose(wald["upper"] - model.coef, stats.t.ppf(0.975, 4) * model.se)
+    test = model.test("width = 0, weight = 0")
+    assert_allclose(test["pvalue"], stats.f.sf(test["statistic"], 2, 4))
+    for interval in (model.margins(), model.predict_conf_int(crabs[:2], scale="link")):
+        assert_allclose(interval.eval("(upper - estimate) / se"), stats.t.ppf(0.975, 4))
+    assert "Pr(>|t|)" in model.summary()
+    batch = glm("~ width + weight", crabs, family, responses=crabs[["satellites"]])
+    assert_allclose(batch.robust(cluster=sites).pvalue.iloc[0], model.pvalue)
+
+
+@pytest.mark.parametrize("clusters", [2, 30])
+def test_clusters_cannot_estimate_what_one_of_them_determines(crabs, clusters):
+    data = crabs.assign(site=np.arange(173) % clusters).eval("treated = site == 1")
+    model = glm("weight ~ center(width) + treated", data, "gaussian")
+    with pytest.warns(jaxglm.FitWarning, match="cannot estimate the variance of .*treated"):
+        robust = model.robust(cluster="site")
+    assert list(robust.se.isna()) == [clusters == 2, False, True]
+    assert np.isnan(robust.test("treated = 0")["pvalue"])
+    assert list(robust.margins()["se"].isna()) == [False, True]
+    batch = glm("~ center(width) + treated", data, "gaussian", responses=data[["weight"]])
+    with pytest.warns(jaxglm.FitWarning, match="one cluster alone"):
+        assert_allclose(batch.robust(cluster="site").se.iloc[0], robust.se)
+
+
+@pytest.mark.parametrize("rows", [173, 40])
+def test_poisson_against_negative_binomial_is_on_the_boundary(crabs, rows):
+    data = crabs[:rows]
+    large = glm("satellites ~ width", data, "negative_binomial")
+    best = smf.negativebinomial("satellites ~ width", data).fit(disp=0, method="newton").llf
+    for right, df in [("width", 1), ("1", 2)]:
+        small = glm(f"satellites ~ {right}", data, "poisson")
+        statistic = 2 * (best - small.loglik)
+        fewer = stats.chi2.sf(statistic, 1) if df == 2 else 0
+        wanted = [df, statistic, (fewer + stats.chi2.sf(statistic, df)) / 2]
+        for test in (small.anova(large), large.anova(small)):
+            assert_allclose(test[["df", "statistic", "pvalue"]].iloc[0], wanted, rtol=1e-6)
+    with pytest.raises(ValueError, match="Neither model is nested"):
+        large.anova(glm("satellites ~ width + weight", data, "poisson"))
+    even = (glm("color ~ width", data, family) for family in ("poisson", "negative_binomial"))
+    assert jaxglm.Model.anova(*even)["pvalue"].item() == 1
+
+
+def test_advice_for_a_log_binomial_fit_on_its_boundary(crabs):
+    with pytest.warns(jaxglm.FitWarning, match='risk ratios.*"poisson".*robust'):
+        glm("has_satellite ~ width", crabs, "binomial", link="log")

@@ -15,7 +15,7 @@ X, y = problem("binomial", n=90, p=7)
 
 def assert_optimal(result, X, y, l1_ratio=1, factor=1.0):
     for alpha, coef in zip(result.alphas, result.coef, strict=True):
-        assert kkt_residual(X, y, coef, alpha, l1_ratio, factor) < 1e-4 * max(1e-2, 1e-4 / alpha)
+        assert kkt_residual(X, y, coef, alpha, l1_ratio, factor) < 1e-6
 
 
 @pytest.mark.parametrize("l1_ratio", [1, 0.4])

@@ -122,9 +122,16 @@ def test_separation_and_aliasing_against_linear_algebra(family, link):
         kept = np.diff(ranks, prepend=0) > 0
         assert_array_equal(fit.aliased, ~kept)
         out = separated_rows(A, 2.0 * y - 1 if family == "binomial" else -1.0 * (y == 0))
-        if link == "probit" and seed == 109:
-            # A finite optimum, but the weights of one level's rows underflow on the way to it.
+        if link == "probit" and not fit.converged and not out.any():
+            # That is right only if the rows that decide some direction are so far out that float64
+            # cannot weigh them against the others. The deviance must still be the least.
+            signed = (2 * y - 1)[:, None] * A[:, kept]
             assert fit.status is Status.NOT_CONVERGED
+            assert np.linalg.matrix_rank(signed[signed @ fit.coef[kept] < 8]) < kept.sum()
+            least = optimize.minimize(
+                lambda b, B=signed: -2 * special.log_ndtr(B @ b).sum(), np.zeros(kept.sum())
+            )
+            assert fit.deviance <= least.fun + 1e-9
             continue
         assert fit.status is (Status.SEPARATED if out.any() else Status.CONVERGED), seed
         null = linalg.null_space((A * ~out[:, None])[:, kept])

@@ -110,3 +110,13 @@ def test_bad_arguments():
         )
     with pytest.raises(ValueError, match="only penalty"):
         jaxglm.screen(X, y, X, "binomial", test="lrt", penalty=jaxglm.Firth())
+
+
+@pytest.mark.parametrize("test", ["wald", "score"])
+def test_the_missing_code_of_int8_genotypes_is_no_dosage(test):
+    X, y = problem("binomial")
+    genotypes = np.random.default_rng(0).integers(0, 3, (60, 3)).astype(np.int8)
+    genotypes[5, 1:], genotypes[6, 2] = -127, -20  # the last column holds other numbers
+    with pytest.warns(jaxglm.FitWarning, match="-127 is a missing genotype"):
+        result = jaxglm.screen(X, y, genotypes, "binomial", test=test)
+    assert list(result.status == jaxglm.Status.INVALID_INPUT) == [False, True, False]

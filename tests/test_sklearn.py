@@ -99,5 +99,14 @@ def test_a_missing_extra_is_named(monkeypatch, crabs):
         monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(ImportError, match="pip install -U scikit-learn"):
         importlib.import_module("jaxglm.sklearn")
+    importlib.reload(importlib.import_module("jaxglm._plotting"))  # which forgets matplotlib
     with pytest.raises(ImportError, match="pip install matplotlib"):
         jaxglm.glm("has_satellite ~ width", crabs, "binomial").plot()
+
+
+def test_the_scale_of_sample_weight_does_not_matter_to_a_negative_binomial(crabs):
+    X, y = crabs[["width"]][:60], crabs.satellites[:60]
+    wanted = jaxglm.fit(X, y, jaxglm.NegativeBinomial(method="ml"), weights=crabs.color[:60])
+    for scale in (1e-3, 1, 1e3):
+        model = GLMRegressor("negative_binomial").fit(X, y, crabs.color[:60] * scale)
+        assert_allclose([*model.coef_, model.fit_.theta], [wanted.coef[1], wanted.theta], rtol=1e-6)

@@ -188,6 +188,7 @@ def test_summary_names_the_success_and_escapes_html(data):
     assert "group[T.b&lt;script&gt;]" in page
     assert "<script>" not in page
     assert "<b>" not in page
+    assert page.count("<td") + page.count("<th") == page.count("tex2jax_ignore mathjax_ignore")
 
 
 def test_offsets_are_never_left_out_of_predictions(data):
@@ -209,7 +210,7 @@ def test_prediction_warns_of_rows_that_an_aliased_fit_cannot_determine(data, mon
     assert model.predict({"x": [5], "twice": [10]}).notna().all()
     monkeypatch.delattr("jaxglm._model.sample.run")  # later predictions fit nothing
     with pytest.warns(FitWarning, match="1 of these rows"):
-        model.predict({"x": [5, 5], "twice": [10, 9]})
+        assert list(model.predict({"x": [5, 5], "twice": [10, 9]}).isna()) == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -224,7 +225,6 @@ def test_prediction_warns_of_rows_that_an_aliased_fit_cannot_determine(data, mon
         ("y ~ C(name)", {}, "nearly one level per row"),
         ("y ~ price", {}, "`price` holds numbers as text"),
         ("y ~ mixed", {}, "`mixed` holds 1 both as text and as a number"),
-        ("y ~ I(empty.fillna(0))", {}, "looks for missing values"),
         ("y ~ .", {}, "column named 1 would be taken for the intercept"),
         ("log(group) ~ x", {}, r"Unable to evaluate `log\(group\)`"),
         ("y ~ C(`class`)", {}, r"inside a call write Q\('class'\)"),

@@ -13,7 +13,7 @@ from jaxglm._model.hypothesis import constraints
 from jaxglm._model.model import Model
 from jaxglm._model.responses import BatchState, is_matrix, matching, own_offset
 from jaxglm._model.results import Results
-from jaxglm._model.sample import NewRows, Sample
+from jaxglm._model.sample import Sample
 from jaxglm._model.state import State, require_likelihood, require_wald
 from jaxglm._model.table import Table, suggestion
 from jaxglm._model.tails import benjamini_hochberg
@@ -73,7 +73,7 @@ class ModelBatch(Results[pd.Series, pd.DataFrame]):
         if self._robust is None or self._sandwich is None:
             return Model(state)
         sandwich = self._sandwich.subset(state.sample.used[self._sample.used])
-        return Model(state, Covariance(self._robust.root[j], sandwich))
+        return Model(state, self._robust.of_fits(int(j))._replace(sandwich=sandwich))
 
     @property
     def _sample(self) -> Sample:
@@ -140,7 +140,7 @@ class ModelBatch(Results[pd.Series, pd.DataFrame]):
                 f"The model has no coefficient {column!r}. {suggestion(column, names)}"
             )
         estimate, se = self.coef[column].to_numpy(), self.se[column].to_numpy()
-        return self._tests(wald.wald_columns(estimate, se, self.fit.df_test), self.fit.status)
+        return self._tests(wald.wald_columns(estimate, se, self._df_test), self.fit.status)
 
     def test(self, hypothesis: Any) -> pd.DataFrame:
         """`Model.test` for every response, with log_pvalue, padj and status as in `table`.
@@ -156,9 +156,9 @@ class ModelBatch(Results[pd.Series, pd.DataFrame]):
 
         def block(at: slice) -> dict[str, Any]:
             fit = state.fits(at)
-            fit = fit._replace(se=np.where(self._unknown(at), np.nan, fit.se))
-            root = model_based(fit).root if self._robust is None else self._robust.root[at]
-            return wald.wald_test(matrix, target, fit, root)
+            covariance = model_based(fit) if self._robust is None else self._robust.of_fits(at)
+            unknown = estimability.untestable(self._sample, matrix, fit, state.null[at])
+            return wald.wald_test(matrix, target, fit, covariance, unknown)
 
         return self._tests(state.responses.gather(block, len(names) ** 2), self.fit.status)
 
@@ -178,7 +178,9 @@ class ModelBatch(Results[pd.Series, pd.DataFrame]):
         for batch in (self, other):
             batch._refuse_robust("anova()")
             require_likelihood(batch._state, "anova()")
-        small, large = sorted((self, other), key=lambda batch: batch.rank.sum())
+        small, large = sorted(
+            (self, other), key=lambda x: (x._state.likelihood.estimates_theta, x.rank.sum())
+        )
         deviance_tests.check_same_rows(small._sample, large._sample)
         if not (
             self.names.equals(other.names)
@@ -210,23 +212,18 @@ class ModelBatch(Results[pd.Series, pd.DataFrame]):
         """
         require_wald(self._state, "robust()")
         method, q = Sandwich.of(self._sample, kind, cluster), self._sample.shape[1]
-        root = self._state.over_blocks(method.root, 1 if cluster is None else q)
-        result = ModelBatch(self._state, Covariance(root, method))
+        covariance = self._state.over_blocks(method.covariance, 1 if cluster is None else q)
+        result = ModelBatch(self._state, covariance._replace(sandwich=method))
         if (lost := (np.isnan(result._errors) & ~np.isnan(self.fit.se)).any(axis=1)).any():
             names = listing(list(self.names[lost]))
             warnings.warn(
                 f"{lost.sum()} of {len(self)} responses ({names}) have no {method.kind} errors: a "
-                "row has leverage 1, too few rows or clusters are left, or a Firth fit's data are "
-                "separated.",
+                "row has leverage 1, one cluster alone determines a coefficient, too few rows or "
+                "clusters are left, or a Firth fit's data are separated.",
                 FitWarning,
                 stacklevel=2,
             )
         return result
-
-    def _new_rows(self, data: Any, offset: Any, exposure: Any) -> NewRows:
-        rows = self._sample.new_rows(data, offset, exposure)
-        estimability.warn_if_not_estimable(self._sample, self.fit.aliased, rows.X)
-        return rows
 
     def predict(
         self, data: Any = None, scale: str = "response", offset: Any = None, exposure: Any = None
@@ -248,7 +245,7 @@ class ModelBatch(Results[pd.Series, pd.DataFrame]):
             if data is not None and is_matrix(given[name]):
                 own[name] = matching(name, given[name], Table(data), state.responses.columns["y"])
                 given[name] = neutral
-        rows = self._new_rows(data, **given)
+        rows = estimability.estimable_rows(sample, self.fit, data, **given)
 
         def block(at: slice) -> np.ndarray:
             if data is None and state.responses.columns.keys() & given.keys():

@@ -1,6 +1,7 @@
 """Checks of a model's assumptions."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from scipy import special
 from jaxglm._families import Binomial
 from jaxglm._fit import run
 from jaxglm._likelihood import Likelihood
+from jaxglm._links import Link
 from jaxglm._model.matrix import with_column
 from jaxglm._model.state import State, job_of, settled_deviance
 from jaxglm._model.tails import tail_probability
@@ -79,7 +81,7 @@ def variance_inflation(state: State) -> pd.DataFrame:
     )
 
 
-def compare_links(state: State, links: list[object] | None) -> pd.DataFrame:
+def compare_links(state: State, links: list[Any] | None) -> pd.DataFrame:
     family, own = state.likelihood.family, state.likelihood.link
     if state.sample.data.offset is not None:
         raise ValueError(
@@ -90,7 +92,9 @@ def compare_links(state: State, links: list[object] | None) -> pd.DataFrame:
         links = [own, *_SUITABLE_LINKS.get(family.name.removeprefix("quasi"), _POSITIVE)]
     rows = {}
     for link in links:
-        likelihood = Likelihood.of(family, link)  # type: ignore[arg-type]
+        likelihood = Likelihood(
+            family, own if link is own else Link.named(link).current()
+        ).checked()
         parameters = "".join(f"({value:g})" for value in jax.tree.leaves(likelihood.link))
         if (name := likelihood.link.name + parameters) in rows:
             continue

@@ -1,11 +1,15 @@
 """The covariance that inference uses: the model's own, or a sandwich estimate."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
+from scipy import special
 
-from jaxglm._model.matrix import cluster_gram, gram
+from jaxglm._intervals import checked_level
+from jaxglm._model.matrix import cluster_gram, gram, group_roots, squared_norms
 from jaxglm._model.sample import Sample
 from jaxglm._model.state import State, per_fit
 from jaxglm._model.table import Table
@@ -13,16 +17,54 @@ from jaxglm._penalties import Firth
 from jaxglm._result import Fit
 from jaxglm._status import Status
 
+_ISOLATED = 1 - 1e-8  # a cluster's leverage in a direction that it alone determines
+_MOST_HIDDEN = 0.5  # of a variance, above which cluster errors are not given
+
 
 class Covariance(NamedTuple):
     """root @ root.T. Variances from the root keep their digits when X is ill-conditioned."""
 
-    root: np.ndarray
+    root: np.ndarray  # NaN if the fit has no covariance
+    df: Any  # of t and F tests; infinite for z and chi-squared
     sandwich: Sandwich | None = None  # None for the model's own
+    # What one cluster alone determines leaves no trace in the residuals. This is the part of the
+    # fit's own root that lies in such directions.
+    hidden: np.ndarray | None = None
+
+    def of_fits(self, at: slice | int) -> Covariance:
+        """For some fits of a batch."""
+        hidden = None if self.hidden is None else self.hidden[at]
+        return Covariance(self.root[at], self.df[at], self.sandwich, hidden)
+
+    def errors(self, variances: Callable[[np.ndarray], np.ndarray], fit: Fit) -> np.ndarray:
+        """The standard errors of some linear functions, which have `variances(root)`."""
+        errors = np.sqrt(variances(self.root))
+        if self.hidden is None:
+            return errors
+        return np.where(variances(self.hidden) > _MOST_HIDDEN * variances(fit.root), np.nan, errors)
+
+    def errors_of(self, functions: np.ndarray, fit: Fit) -> np.ndarray:
+        """(m,) For the rows of an `(m, q)` matrix."""
+        return self.errors(lambda root: squared_norms(functions @ root), fit)
+
+
+def critical(df: Any, level: float) -> float:
+    """The multiple of a standard error in a two-sided interval."""
+    return float(special.stdtrit(df, (1 + checked_level(level)) / 2))
+
+
+def df_of(fit: Fit) -> np.ndarray:
+    return np.full(np.shape(fit.deviance), np.inf if fit.df_test is None else fit.df_test)
+
+
+def _if_sound(fit: Fit, root: np.ndarray) -> np.ndarray:
+    sound = np.isin(fit.status, (Status.CONVERGED, Status.SEPARATED)) & ~np.isnan(fit.dispersion)
+    return np.where(sound[..., None, None], root, np.nan)
 
 
 def model_based(fit: Fit) -> Covariance:
-    return Covariance(fit.root * np.sqrt(fit.dispersion)[..., None, None])
+    root = fit.root * np.sqrt(fit.dispersion)[..., None, None]
+    return Covariance(_if_sound(fit, root), df_of(fit))
 
 
 class Sandwich(NamedTuple):
@@ -59,14 +101,42 @@ class Sandwich(NamedTuple):
             return self
         return self._replace(codes=np.unique(self.codes[kept], return_inverse=True)[1])
 
-    def root(self, state: State) -> np.ndarray:
-        """Where the covariance is undefined, a single model raises and a batch has NaN."""
-        bread = state.fit.root
+    def covariance(self, state: State) -> Covariance:
+        """Where it is undefined, a single model raises and a batch has NaN."""
+        fit = state.fit
         with np.errstate(all="ignore"):
             meat = self._meat(state) * _trusted(state)[..., None, None]
         finite = np.isfinite(meat).all(axis=(-2, -1), keepdims=True)
         values, vectors = np.linalg.eigh(np.where(finite, meat, 0))
-        return bread @ np.where(finite, vectors * np.sqrt(values.clip(0))[..., None, :], np.nan)
+        root = fit.root @ np.where(finite, vectors * np.sqrt(values.clip(0))[..., None, :], np.nan)
+        if self.codes is None:
+            return Covariance(_if_sound(fit, root), df_of(fit))
+        df = np.minimum(df_of(fit), self._count(state) - 1)
+        return Covariance(_if_sound(fit, root), df, None, self._hidden(state))
+
+    def _totals(self, values: np.ndarray) -> np.ndarray:
+        """From rows to clusters, along the last axis."""
+        codes: Any = self.codes
+        return values @ scipy.sparse.csr_array(
+            (np.ones(len(codes)), (np.arange(len(codes)), codes))
+        )
+
+    def _count(self, state: State) -> np.ndarray:
+        return np.count_nonzero(self._totals(state.weights), axis=-1)
+
+    def _hidden(self, state: State) -> np.ndarray:
+        sample, root = state.sample, np.nan_to_num(state.fit.root)
+        weights = np.nan_to_num(sample.repeats * state.weighted(state.rows.information))
+        # A cluster's leverage in any one direction is at most the sum of its rows' leverages.
+        leverage = np.atleast_2d(self._totals(sample.repeats * state.hat))
+        suspects = np.flatnonzero((leverage > _ISOLATED).any(axis=0))
+        hidden = np.zeros_like(root)
+        for part in group_roots(sample.X, weights, self.codes, suspects, root, sample.intercept):
+            _, sizes, directions = np.linalg.svd(part, full_matrices=False)
+            own = np.abs(sizes**2 - 1) < 1 - _ISOLATED
+            directions = (directions * own[..., None])[..., : own.sum(axis=-1).max(), :]
+            hidden += root @ directions.mT @ directions
+        return hidden
 
     def _meat(self, state: State) -> np.ndarray:
         sample, bread, n = state.sample, state.fit.root, state.nobs
@@ -75,9 +145,7 @@ class Sandwich(NamedTuple):
             meat = cluster_gram(
                 sample.X, sample.repeats * score, self.codes, bread, sample.intercept
             )
-            order = np.argsort(self.codes)
-            starts = np.flatnonzero(np.diff(self.codes[order], prepend=-1))
-            count = np.logical_or.reduceat(state.weights[..., order] > 0, starts, -1).sum(axis=-1)
+            count = self._count(state)
             factor = count / (count - 1) * ((n - 1) / (n - state.rank) if self.kind == "HC1" else 1)
             return meat * factor[..., None, None]
         spread = sample.repeats * score**2

@@ -9,9 +9,11 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jaxglm._model.formula import Term
+from jaxglm._families import NegativeBinomial
+from jaxglm._fit import run
+from jaxglm._model.formula.encoding import Term
 from jaxglm._model.sample import Sample
-from jaxglm._model.state import State, settled_deviance
+from jaxglm._model.state import State, job_of, settled_deviance
 from jaxglm._model.tails import tail_probability
 
 
@@ -65,8 +67,8 @@ def comparison(one: State, other: State) -> pd.DataFrame:
     check_same_rows(one.sample, other.sample)
     if not np.array_equal(one.y, other.y):
         raise ValueError("The models were fitted to different responses, or to different rows.")
-    small, large = sorted((one, other), key=lambda state: state.rank)
-    _check_same_likelihood(small, large)
+    small, large = sorted((one, other), key=lambda x: (x.likelihood.estimates_theta, x.rank))
+    _check_likelihoods(small, large)
     check_nested(small.sample, large.sample)
     name = "comparison" if large.sample.formula is None else large.sample.formula.text
     return _table([name], likelihood_ratio(small, large))
@@ -74,7 +76,9 @@ def comparison(one: State, other: State) -> pd.DataFrame:
 
 def likelihood_ratio(small: State, large: State) -> dict[str, Any]:
     """The test of nested models, for one response or for a block of them."""
-    _check_same_likelihood(small, large)
+    _check_likelihoods(small, large)
+    if large.likelihood.estimates_theta and not small.likelihood.estimates_theta:
+        return _freeing_theta(small, large)
     fit, status = large.fit, small.fit.status
     change = settled_deviance(small.fit) - settled_deviance(fit)
     adjusted = np.isfinite(large.df_test)
@@ -92,9 +96,44 @@ def likelihood_ratio(small: State, large: State) -> dict[str, Any]:
     return columns | {"status": np.maximum(status, fit.status)}
 
 
-def _check_same_likelihood(one: State, other: State) -> None:
-    a, b = (jax.tree.leaves(state.likelihood) for state in (one, other))
-    forms = {jax.tree.structure(state.likelihood) for state in (one, other)}
+def _freeing_theta(small: State, large: State) -> dict[str, Any]:
+    """The test of a Poisson model, or of one with a given theta, against an estimated theta."""
+    if np.isfinite(large.df_test).any():  # Cox and Reid's theta does not maximize the likelihood
+        likelihood = large.likelihood._replace(family=NegativeBinomial(method="ml"))
+        fit = run(job_of(large.sample, likelihood, **large.options))
+        large = replace(large, likelihood=likelihood, fit=fit)
+    fit, added = large.fit, large.rank - small.rank
+    theta = np.inf if small.fit.theta is None else small.fit.theta
+    known = 0 * (settled_deviance(small.fit) + settled_deviance(fit))
+    # With no overdispersion the two fits are one, and differ by rounding alone.
+    change = (
+        np.where(
+            np.isinf(fit.theta) & (added == 0) & np.isinf(theta),
+            0,
+            2 * (large.loglik - small.loglik),
+        )
+        + known
+    )
+    rest = {"df_resid": fit.df_resid, "resid_deviance": fit.deviance}
+    columns = _columns(added + 1, change, 1.0, large, **rest)
+    # The Poisson family is on the boundary, where the estimate of 1 / theta is zero half the time.
+    # The statistic is then an equal mixture of two chi-squareds (Self and Liang, 1987).
+    at_zero = np.where(change > 0, -np.inf, 0)
+    fewer = np.where(added > 0, tail_probability(change, added, np.inf).log_pvalue, at_zero)
+    with np.errstate(invalid="ignore"):
+        mixed = np.logaddexp(fewer, columns["log_pvalue"]) - math.log(2)
+    log = np.where(np.isinf(theta), mixed, columns["log_pvalue"])
+    status = np.maximum(small.fit.status, fit.status)
+    return columns | {"pvalue": np.exp(log), "log_pvalue": log, "status": status}
+
+
+def _check_likelihoods(small: State, large: State) -> None:
+    one, other = small.likelihood, large.likelihood
+    if other.estimates_theta and not one.estimates_theta:
+        counts = one.family.name in ("poisson", "negative_binomial")
+        one = one._replace(family=other.family) if counts else one
+    a, b = (jax.tree.leaves(likelihood) for likelihood in (one, other))
+    forms = {jax.tree.structure(likelihood) for likelihood in (one, other)}
     if len(forms) > 1 or not all(map(np.array_equal, a, b, strict=True)):
         raise ValueError(
             "The models differ in family or link, so neither is nested. Compare by AIC."

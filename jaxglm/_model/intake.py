@@ -11,9 +11,11 @@ from jaxglm._data import Data
 from jaxglm._likelihood import Likelihood
 from jaxglm._links import CLogLog, Log
 from jaxglm._model import matrix
-from jaxglm._model.formula import Formula, Term
+from jaxglm._model.formula.encoding import Formula, Term
+from jaxglm._model.formula.levels import folded
+from jaxglm._model.formula.values import taken
 from jaxglm._model.sample import Sample, array_table
-from jaxglm._model.table import Table, complete_rows, frame_of, numbers, plain
+from jaxglm._model.table import Table, numbers, plain
 from jaxglm._trouble import listing
 
 
@@ -25,10 +27,15 @@ def _arguments(table: Table, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
     }
 
 
-def _choose(arguments: dict[str, np.ndarray], complete: np.ndarray) -> tuple[np.ndarray, int]:
-    """The rows to use, and how many are lost to missing values. Zero weight is absence."""
+def _present(arguments: dict[str, np.ndarray], n: int) -> np.ndarray:
+    """(n,) Zero weight is absence."""
     multipliers = Data(None, **{k: v for k, v in arguments.items() if k != "exposure"}).multipliers
-    present = np.all([np.ones_like(complete), *(x != 0 for x in multipliers.values())], axis=0)
+    return np.all([np.ones(n, bool), *(x != 0 for x in multipliers.values())], axis=0)
+
+
+def _choose(arguments: dict[str, np.ndarray], complete: np.ndarray) -> tuple[np.ndarray, int]:
+    """The rows to use, and how many are lost to missing values."""
+    present = _present(arguments, len(complete))
     complete = np.all([complete, *(~np.isnan(values) for values in arguments.values())], axis=0)
     if not (present & complete).any():
         raise ValueError(
@@ -36,6 +43,11 @@ def _choose(arguments: dict[str, np.ndarray], complete: np.ndarray) -> tuple[np.
             f"values and {np.sum(~present)} have zero weight."
         )
     return present & complete, int(np.sum(present & ~complete))
+
+
+def _sources(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The column that each per-row argument names, or True if it was given by value."""
+    return {name: x if x is None or isinstance(x, str) else True for name, x in given.items()}
 
 
 def _response(values: Any, name: str, likelihood: Likelihood) -> tuple[np.ndarray, Any]:
@@ -50,17 +62,29 @@ def _response(values: Any, name: str, likelihood: Likelihood) -> tuple[np.ndarra
             f"{listing([repr(level) for level in levels])}. To choose the success, write "
             f"I({name} == {levels[-1]!r})."
         )
+    if all(isinstance(level, str) for level in levels):
+        if folded(levels[0]) == folded(levels[1]):
+            raise ValueError(
+                f"The two levels of `{name}`, {levels[0]!r} and {levels[1]!r}, differ only in case "
+                f"or spacing. If they are two outcomes, write I({name} == {levels[1]!r})."
+            )
+        # Sorting puts "Yes" before "no". Categories in any other order were put so on purpose.
+        chosen = getattr(column.dtype, "ordered", False) or levels[0] > levels[1]
+        if not chosen and folded(levels[0]) > folded(levels[1]):
+            return np.where(codes < 0, np.nan, 1 - codes), levels[0]
     return np.where(codes < 0, np.nan, codes), levels[1]
 
 
-def _successes_and_trials(counts: np.ndarray, has_trials: bool) -> tuple[np.ndarray, np.ndarray]:
+def _trials(counts: np.ndarray, has_trials: bool, labels: pd.Index) -> np.ndarray:
     if counts.shape[1] != 2 or counts.dtype.kind not in "biuf" or has_trials:
         raise ValueError(
             "cbind(successes, failures) takes two columns of numbers, and no `trials`."
         )
+    least = counts.min(axis=1)
+    enforce("The counts in cbind() must be numbers, and not negative", least >= 0, least, labels)
     if not counts.any():
         raise ValueError("There are no rows to fit: none has a success or a failure.")
-    return counts[:, 0], counts.sum(axis=1, dtype=float)
+    return counts.sum(axis=1, dtype=float)
 
 
 def _data(
@@ -94,31 +118,37 @@ def from_formula(
 ) -> Sample:
     table = Table(data)
     formula = Formula(text, table, scope)
-    needed = dict.fromkeys(formula.response_variables + formula.variables)
-    columns = {name: table.column(name) for name in needed}
-    formula.check_missing(columns)
-    arguments = _arguments(table, given)
-    used, n_missing = _choose(arguments, complete_rows(columns.values(), len(table)))
-    frame = frame_of(columns, used)
+    arguments, n = _arguments(table, given), len(table)
+    repeats = np.nan_to_num(arguments.get("freq_weights", 1.0), posinf=1)
+    # The rules refuse a negative weight further on, by its row.
+    evaluation = formula.training(table, np.abs(repeats) * _present(arguments, n))
+    complete = (
+        np.ones(n, bool) if formula.response is None else evaluation.complete(formula.response)
+    )
 
     y, success, response = None, None, ""
     if formula.response is not None:
-        response, values = formula.response.expr, formula.evaluate(formula.response, frame)
+        answered = _choose(arguments, complete)[0]
+        response, values = formula.response.text, evaluation.values(formula.response, answered)
         if np.ndim(values) == 2:
-            values, trials = _successes_and_trials(np.asarray(values), "trials" in arguments)
+            counts = np.asarray(values)
+            values, trials = (
+                counts[:, 0],
+                _trials(counts, "trials" in arguments, table.index[answered]),
+            )
             # Rows with no trials are absent, and so give no level or knot, as with `trials=`.
-            arguments["trials"] = np.full(len(table), np.nan)
-            arguments["trials"][used] = trials
-            tried = (trials != 0) | (values != 0)
-            used[used] = tried
-            values, frame = values[tried], frame_of(columns, used)
-        y, success = _response(values, response, likelihood)
+            arguments["trials"] = np.full(n, np.nan)
+            arguments["trials"][answered] = trials
+            evaluation.weights = evaluation.weights * _present(arguments, n)
+    used, n_missing = _choose(arguments, complete & formula.complete(evaluation))
+    if formula.response is not None:
+        y, success = _response(taken(values, used[answered]), response, likelihood)
     arguments = {name: values[used] for name, values in arguments.items()}
     labels = table.index[used]
     if formula.offsets:
-        arguments["offset"] = formula.offset(frame) + arguments.get("offset", 0)
+        arguments["offset"] = formula.offset(evaluation, used) + arguments.get("offset", 0)
     rows = _data(y, arguments, likelihood, labels, response)
-    slots = formula.learn(frame, rows.freq_weights)
+    slots = formula.learn(evaluation, used)
     if invalid := slots.first_invalid():
         row, column, value = invalid
         name = formula.names[column + formula.intercept]
@@ -134,11 +164,9 @@ def from_formula(
         table=table,
         used=used,
         n_missing=n_missing,
-        sources=given,
+        sources=_sources(given),
         formula=formula,
-        frame=pd.DataFrame(
-            {name: frame[name] for name in formula.variables}, frame.index, copy=False
-        ),
+        frame=evaluation.frame(formula.variables, used),
     )
 
 
@@ -171,7 +199,7 @@ def from_arrays(
         table=table,
         used=used,
         n_missing=n_missing,
-        sources=given,
+        sources=_sources(given),
         formula=None,
         frame=None,
     )

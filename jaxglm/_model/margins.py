@@ -3,19 +3,19 @@
 Changing a variable changes only the columns of the terms that use it, so only those are encoded.
 """
 
-import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from jaxglm._model.formula import Term
-from jaxglm._model.matrix import dense, difference
+from jaxglm._model.estimability import diverging, moved
+from jaxglm._model.formula.encoding import Formula, Term
+from jaxglm._model.formula.slopes import slope
+from jaxglm._model.matrix import dense
 from jaxglm._model.prediction import means
 from jaxglm._model.state import State
-
-_STEP = re.compile(r"[<>]|[=!]=|//|floor|ceil|round")
+from jaxglm._model.table import Table
+from jaxglm._nll import density_weight
 
 
 class Effect(NamedTuple):
@@ -39,25 +39,39 @@ class Margins:
 
     def __init__(self, state: State) -> None:
         self.sample, self.fit, self.eta = state.sample, state.fit, state.eta
-        trials = self.sample.data.trials
-        share = self.sample.repeats * (1 if trials is None else trials)
+        # A binomial row stands for its trials, whether they came as `trials` or as `weights`.
+        family = state.likelihood.family
+        trials = density_weight(family, self.sample.data) if family.takes_trials else 1
+        share = self.sample.repeats * trials
         self.share = share / share.sum()
-        _, slope, curvature = means(self.fit.link, self.eta)
-        self.slope, self.curvature = self.share * slope, self.share * curvature
+        _, first, second = means(self.fit.link, self.eta)
+        self.slope, self.curvature = self.share * first, self.share * second
         self.bend = self.sample.transposed_times(self.sample.X, self.curvature)
 
-    def __iter__(self) -> Iterator[Effect]:
-        for variable in self._variables():
-            unknown = self.fit.aliased[variable.columns].all()
-            for name, estimate, gradient in self._effects(variable):
-                blank = np.nan if unknown else 0
-                yield Effect(name, estimate + blank, gradient + blank)
+    def effects(self) -> tuple[list[str], np.ndarray, np.ndarray]:
+        """The names of m effects, their estimates, and their `(m, q)` gradients."""
+        fit, variables = self.fit, self._variables()
+        with np.errstate(invalid="ignore"):
+            found = [(variable, each) for variable in variables for each in self._effects(variable)]
+        gradients = np.reshape([effect.gradient for _, effect in found], (-1, len(fit.coef)))
+        gradients = np.where(np.isfinite(gradients).all(axis=1, keepdims=True), gradients, np.nan)
+        unknown = diverging(gradients, fit)
+        # A variable that only repeats others is out of the model, as in the table of coefficients.
+        repeating = [variable for variable in variables if fit.aliased[variable.columns].all()]
+        unknown |= np.array([variable in repeating for variable, _ in found], bool)
+        aliased = fit.aliased.copy()
+        aliased[[column for variable in repeating for column in variable.columns]] = False
+        if aliased.any():
+            unknown |= moved(gradients, self.sample.null_direction(aliased), fit)
+        estimates = np.where(unknown, np.nan, [effect.estimate for _, effect in found])
+        return [effect.name for _, effect in found], estimates, gradients
 
     def _variables(self) -> list[_Variable]:
         formula, terms = self.sample.formula, self.sample.terms
         if formula is None:
             return [_Variable(term.name, [term], True) for term in terms]
-        reads = {t.name: {name for x in t.factors for name in formula.uses[x]} for t in terms}
+        uses = {text: expression.variables for text, expression in formula.expressions.items()}
+        reads = {t.name: {name for x in t.factors for name in uses.get(x, [])} for t in terms}
         users = {name: [t for t in terms if name in reads[t.name]] for name in formula.variables}
         return [
             _Variable(name, some, all(len(reads[term.name]) == 1 for term in some))
@@ -67,19 +81,31 @@ class Margins:
 
     def _effects(self, variable: _Variable) -> list[Effect]:
         name, formula = variable.name, self.sample.formula
-        if formula is None:
+        if formula is not None and (levels := self.sample.levels_of(name)) is not None:
+            reference = formula.reference(name)
+            levels.sort(key=lambda level: level != reference)
+            return self._contrasts(variable, levels, [f"{name}[T.{x}]" for x in levels[1:]])
+        if self._is_binary(variable):
+            return self._contrasts(variable, [0, 1], [name])
+        if formula is None or [term.name for term in variable.terms] == [name]:
             return [self._linear(variable)]
-        if (levels := self.sample.levels_of(name)) is not None:
-            return self._contrasts(variable, levels)
-        uses = {x for term in variable.terms for x in term.factors if name in formula.uses[x]}
-        if [term.name for term in variable.terms] == [name]:
-            return [self._linear(variable)]
-        if any(x in formula.levels or _STEP.search(x) for x in uses):  # a step has no derivative
-            return [Effect(name, np.nan, self.fit.coef * np.nan)]
-        return [self._derivative(variable)]
+        return [self._derivative(variable, formula)]
+
+    def _is_binary(self, variable: _Variable) -> bool:
+        if self.sample.formula is None:
+            values = self.sample.predictor(self.sample.X, 1.0 * self._own(variable))
+        else:
+            values = self.sample.variables[variable.name].dropna().to_numpy(float)
+        return bool(np.all((values == 0) | (values == 1)) and 0 < values.mean() < 1)
+
+    def _own(self, variable: _Variable) -> np.ndarray:
+        """(q,) Marks the variable's columns."""
+        return np.isin(np.arange(len(self.fit.coef)), variable.columns)
 
     def _encoded(self, variable: _Variable, values: Any, rows: Any = slice(None)) -> Any:
         """The variable's columns, with other values in some rows."""
+        if self.sample.formula is None:
+            return np.asarray(values, float)[:, None]
         changed = self.sample.variables.iloc[rows].copy(deep=False)
         changed[variable.name] = values
         return self.sample.encode(changed.reset_index(drop=True), variable.terms)
@@ -87,46 +113,52 @@ class Margins:
     def _linear(self, variable: _Variable) -> Effect:
         """For a number that is a column itself, and enters no other."""
         (column,) = variable.columns
-        coef, slope = self.fit.coef[column], self.slope.sum()
+        coef, average = self.fit.coef[column], self.slope.sum()
         gradient = coef * self.bend
-        gradient[column] += slope
-        return Effect(variable.name, coef * slope, gradient)
+        gradient[column] += average
+        return Effect(variable.name, coef * average, gradient)
 
-    def _derivative(self, variable: _Variable) -> Effect:
-        # The columns are differentiated numerically, since a formula may call any function. The
-        # steps stay within the data, where splines and logarithms are defined.
-        x = self.sample.variables[variable.name].to_numpy(float)
-        step = 1e-5 * (np.minimum(x.std(), np.abs(x)) if x.min() > 0 or x.max() < 0 else x.std())
-        down, up = np.maximum(x - step, x.min()), np.minimum(x + step, x.max())
-        change = difference(self._encoded(variable, up), self._encoded(variable, down))
-        with np.errstate(invalid="ignore", divide="ignore"):
-            rate = change @ self.fit.coef[variable.columns] / (up - down)
-            gradient = self.sample.transposed_times(self.sample.X, self.curvature * rate)
-            gradient[variable.columns] += (self.slope / (up - down)) @ change
-        return Effect(variable.name, self.slope @ rate, gradient)
+    def _derivative(self, variable: _Variable, formula: Formula) -> Effect:
+        """By the product rule: a term's derivative is the sum of one for each of its factors."""
+        sample, coef = self.sample, self.fit.coef
+        frame = formula.on(Table(sample.variables)).frame(formula.variables, self.share >= 0)
+        rate, gradient, smooth = np.zeros(len(self.eta)), np.zeros(len(coef)), False
+        for text, expression in formula.expressions.items():
+            terms = [term for term in variable.terms if text in term.factors]
+            if not terms or text in formula.levels:
+                continue
+            if (slopes := slope(expression, frame, variable.name)) is not None and slopes.any():
+                change = sample.encode(frame, terms, slopes={text: slopes})
+                columns = [column for term in terms for column in term.columns]
+                rate += change @ coef[columns]
+                gradient[columns] += self.slope @ change
+                smooth = True
+        gradient += sample.transposed_times(sample.X, self.curvature * rate)
+        # A variable that enters through steps alone has a slope of zero, but it has an effect.
+        return Effect(variable.name, self.slope @ rate if smooth else np.nan, gradient)
 
-    def _contrasts(self, variable: _Variable, levels: Any) -> list[Effect]:
+    def _contrasts(self, variable: _Variable, levels: list[Any], names: list[str]) -> list[Effect]:
         """From the first level to each other one."""
         sample, columns, n = self.sample, variable.columns, len(self.eta)
-        values = pd.Series(levels, dtype=sample.variables[variable.name].dtype).array
+        dtype = float if sample.formula is None else sample.variables[variable.name].dtype
+        values = pd.Series(levels, dtype=dtype).array
         if variable.alone:  # then every row at a level is the same, and one stands for all
             table = dense(self._encoded(variable, values, np.zeros(len(levels), int)))
             at_levels: Any = table[:, None]
         else:
             at_levels = (self._encoded(variable, values[np.full(n, i)]) for i in range(len(levels)))
-        own = np.zeros(len(self.fit.coef))
-        own[columns] = self.fit.coef[columns]
+        own = self.fit.coef * self._own(variable)
         rest = self.eta - sample.predictor(sample.X, own)
 
         def average(encoded: Any) -> tuple[float, np.ndarray]:
-            mean, slope, _ = means(self.fit.link, rest + encoded @ own[columns])
-            pull = self.share * slope
-            gradient = sample.transposed_times(sample.X, pull)
-            gradient[columns] = (pull.sum(keepdims=True) if variable.alone else pull) @ encoded
+            mean, first, _ = means(self.fit.link, rest + encoded @ own[columns])
+            slopes = self.share * first
+            gradient = sample.transposed_times(sample.X, slopes)
+            gradient[columns] = (slopes.sum(keepdims=True) if variable.alone else slopes) @ encoded
             return self.share @ mean, gradient
 
         (base, base_gradient), *others = map(average, at_levels)
         return [
-            Effect(f"{variable.name}[T.{level}]", mean - base, gradient - base_gradient)
-            for level, (mean, gradient) in zip(levels[1:], others, strict=True)
+            Effect(name, mean - base, gradient - base_gradient)
+            for name, (mean, gradient) in zip(names, others, strict=True)
         ]

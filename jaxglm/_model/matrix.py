@@ -44,10 +44,6 @@ def with_column(X: Any, column: np.ndarray) -> Any:
     return _joined(X, column[:, None])
 
 
-def difference(one: Any, other: Any) -> Any:
-    return one.sparse() - other.sparse() if isinstance(one, Slots) else one - other
-
-
 def _joined(*parts: Any) -> Any:
     """Side by side; sparse if any part is."""
     if any(map(scipy.sparse.issparse, parts)):
@@ -142,3 +138,19 @@ def cluster_gram(
         return gram(totals, np.ones(count), root, False)
     totals = dense(totals).reshape(*batch, count, -1) @ root
     return totals.mT @ totals
+
+
+def group_roots(
+    X: Any, weights: np.ndarray, codes: Any, groups: np.ndarray, root: np.ndarray, intercept: bool
+) -> Iterator[np.ndarray]:
+    """For each of some groups, a matrix B of at most q rows whose B'B is the `gram` of its rows."""
+    X = X.sparse() if isinstance(X, Slots) and len(groups) else X
+    for group in groups:
+        rows, q = np.flatnonzero(codes == group), root.shape[-1]
+        total = root[..., :0, :]
+        for at, part in _projected(X[rows], root, intercept):
+            total = np.concatenate([total, part * np.sqrt(weights[..., rows[at], None])], axis=-2)
+            if total.shape[-2] > q:
+                values, vectors = np.linalg.eigh(total.mT @ total)
+                total = (vectors * np.sqrt(values.clip(0))[..., None, :]).mT
+        yield total

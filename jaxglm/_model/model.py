@@ -14,17 +14,17 @@ from jaxglm._links import Link
 from jaxglm._model import deviance_tests, plots, prediction, wald
 from jaxglm._model.covariance import Covariance, Sandwich, cluster_codes, model_based
 from jaxglm._model.diagnostics import Diagnostics
-from jaxglm._model.estimability import warn_if_not_estimable
+from jaxglm._model.estimability import estimable_rows, untestable
 from jaxglm._model.hypothesis import constraints
 from jaxglm._model.intake import from_arrays
 from jaxglm._model.margins import Margins
 from jaxglm._model.profile import profile_limits
 from jaxglm._model.resamples import ModelBootstrap
-from jaxglm._model.sample import NewRows
 from jaxglm._model.state import State, job_of, options_of, require_wald
 from jaxglm._model.summary import Summary, summarize
 from jaxglm._replicates import describe_resamples
 from jaxglm._status import FitWarning, Status
+from jaxglm._trouble import listing
 
 
 class Model(Diagnostics):
@@ -109,7 +109,7 @@ class Model(Diagnostics):
         if fit.root is None:
             require_wald(self._state, "The covariance")
         if self._robust is not None:
-            fit = fit._replace(root=self._robust.root, dispersion=np.float64(1))
+            fit = fit._replace(se=self._errors, root=self._robust.root, dispersion=np.float64(1))
         return pd.DataFrame(fit.cov, names, names)
 
     @property
@@ -128,7 +128,17 @@ class Model(Diagnostics):
         >>> "Residual deviance: 194.45 on 171 degrees of freedom" in str(crab_model.summary())
         True
         """
-        return summarize(self._state, self.table(), self._sandwich and self._sandwich.label)
+        return summarize(self._state, self.table(), self._robust, self._cluster_trouble())
+
+    def _cluster_trouble(self) -> list[str]:
+        lost = np.isnan(self._errors) & ~np.isnan(self.fit.se)
+        if not lost.any():
+            return []
+        return [
+            f"The clusters cannot estimate the variance of {listing(list(self.coef.index[lost]))}, "
+            "so the standard error is NaN. It rests mostly on what one cluster alone determines, "
+            "as when a predictor is constant within two clusters, or marks a single one."
+        ]
 
     def table(self, exponentiate: bool = False, level: float = 0.95) -> pd.DataFrame:
         """`(q, 6)` Columns estimate, se, statistic, pvalue, and Wald limits lower and upper.
@@ -141,7 +151,9 @@ class Model(Diagnostics):
         [1.644, 1.347, 2.007]
         """
         coef = self.coef
-        table = wald.wald_table(self._state, coef.to_numpy(), self.se.to_numpy(), coef.index, level)
+        table = wald.wald_table(
+            coef.to_numpy(), self.se.to_numpy(), self._df_test, coef.index, level
+        )
         if exponentiate:
             with np.errstate(over="ignore"):
                 table[["estimate", "lower", "upper"]] = np.exp(
@@ -168,12 +180,6 @@ class Model(Diagnostics):
         limits = profile_limits(self._by_likelihood("A profile interval"), level)
         return pd.DataFrame(limits, self._state.sample.names, ["lower", "upper"])
 
-    def _new_rows(self, data: Any, offset: Any, exposure: Any) -> NewRows:
-        sample = self._state.sample
-        rows = sample.new_rows(data, offset, exposure)
-        warn_if_not_estimable(sample, self.fit.aliased, rows.X)
-        return rows
-
     def predict(
         self, data: Any = None, scale: str = "response", offset: Any = None, exposure: Any = None
     ) -> pd.Series:
@@ -186,7 +192,7 @@ class Model(Diagnostics):
         >>> crab_model.predict({"width": [21.0, None, 33.5]}).round(3).tolist()
         [0.129, nan, 0.987]
         """
-        rows = self._new_rows(data, offset, exposure)
+        rows = estimable_rows(self._state.sample, self.fit, data, offset, exposure)
         values = prediction.predict(self._state.sample, self.fit, rows.X, rows.offset, scale)
         return pd.Series(prediction.with_gaps(values, rows), rows.labels)
 
@@ -207,7 +213,7 @@ class Model(Diagnostics):
         0     0.695  0.04  0.612  0.768
         """
         covariance = self._covariance("predict_conf_int()")
-        rows = self._new_rows(data, offset, exposure)
+        rows = estimable_rows(self._state.sample, self.fit, data, offset, exposure)
         table = prediction.interval(self._state, covariance, rows.X, rows.offset, scale, level)
         return prediction.spread_out(table, rows)
 
@@ -215,14 +221,18 @@ class Model(Diagnostics):
         """This model with a sandwich covariance: "HC0" to "HC3" (the default), or by cluster.
 
         `cluster` is a column name or `(n,)` labels. Its `kind` is "HC0" (the default), with the
-        factor G / (G - 1) for G clusters, or "HC1", with (n - 1) / (n - rank) as well.
+        factor G / (G - 1) for G clusters, or "HC1", with (n - 1) / (n - rank) as well. Tests
+        are then t and F, on G - 1 degrees of freedom.
 
         >>> crab_model.robust("HC0").se.round(3).tolist()
         [2.476, 0.095]
         """
         require_wald(self._state, "robust()")
         method = Sandwich.of(self._state.sample, kind, cluster)
-        return Model(self._state, Covariance(method.root(self._state), method))
+        model = Model(self._state, method.covariance(self._state)._replace(sandwich=method))
+        if trouble := model._cluster_trouble():
+            warnings.warn(trouble[0], FitWarning, stacklevel=2)
+        return model
 
     def test(self, hypothesis: Any) -> pd.Series:
         """A Wald test of linear equations in the coefficients, such as "a = b" or "a = 0, b = 0".
@@ -235,7 +245,9 @@ class Model(Diagnostics):
         {'estimate': 0.197, 'se': 0.102, 'statistic': 3.758, 'df': 1.0, 'pvalue': 0.053}
         """
         matrix, target = constraints(hypothesis, self._state.sample.names)
-        result = wald.wald_test(matrix, target, self.fit, self._covariance("test()").root)
+        covariance = self._covariance("test()")
+        unknown = untestable(self._state.sample, matrix, self.fit)
+        result = wald.wald_test(matrix, target, self.fit, covariance, unknown)
         return pd.Series(result, dtype=float).drop("log_pvalue")
 
     def anova(self, other: Model | None = None) -> pd.DataFrame:
@@ -245,6 +257,8 @@ class Model(Diagnostics):
         dispersion is estimated) and pvalue. `other` must have the same rows, and be nested in
         this model or contain it; the result is then one row. A theta estimated by maximum
         likelihood is each model's own there; a Cox-Reid theta is the larger model's, with F tests.
+        A Poisson model is nested in a negative binomial one, on its boundary, which the test
+        allows for.
 
         >>> crab_model.anova().loc["width", ["df", "deviance"]].round(2).tolist()
         [1.0, 31.31]
@@ -297,18 +311,17 @@ class Model(Diagnostics):
     def margins(self, level: float = 0.95) -> pd.DataFrame:
         """Average marginal effects on the mean, with delta-method errors; columns as in `table`.
 
-        A numeric variable gets its derivative through every term that uses it. A factor or a
-        boolean gets the change from its first level to each other one. Any offset is held fixed.
+        A numeric variable gets its derivative through every term that uses it. A factor gets the
+        change from its reference level to each other one, and a column of 0 and 1 the change from
+        0 to 1. Any offset is held fixed. An effect that the data do not determine is NaN.
 
         >>> crab_model.margins().loc["width", ["estimate", "se"]].round(3).tolist()
         [0.095, 0.014]
         """
-        root, found = self._covariance("margins()").root, list(Margins(self._state))
-        gradients = np.reshape([effect.gradient for effect in found], (-1, len(self.fit.coef)))
-        unknown = (gradients != 0) @ (np.isnan(self.fit.se) & ~self.fit.aliased)
-        se = np.where(unknown, np.nan, np.linalg.norm(gradients @ root, axis=1))
-        estimates = np.array([effect.estimate for effect in found])
-        return wald.wald_table(self._state, estimates, se, [effect.name for effect in found], level)
+        covariance, margins = self._covariance("margins()"), Margins(self._state)
+        names, estimates, gradients = margins.effects()
+        se = covariance.errors_of(gradients, self.fit) + 0 * estimates
+        return wald.wald_table(estimates, se, covariance.df, names, level)
 
     def plot_curve(
         self,

@@ -71,9 +71,11 @@ def diagnostics(state: State, cooks_distance: np.ndarray) -> Any:
 
 def _typical(sample: Sample, name: str, column: pd.Series) -> Any:
     """A variable's mean or its commonest level, among the observations."""
+    known = column.notna().to_numpy()
+    column, repeats = column[known], sample.repeats[known]
     if (levels := sample.levels_of(name)) is None:
-        return np.average(column, weights=sample.repeats)
-    return levels[np.bincount(pd.factorize(column, sort=True)[0], sample.repeats).argmax()]
+        return np.average(column, weights=repeats)
+    return levels[np.bincount(pd.factorize(column, sort=True)[0], repeats).argmax()]
 
 
 def curve(

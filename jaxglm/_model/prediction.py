@@ -8,7 +8,8 @@ import pandas as pd
 from jaxglm._calculus import with_curvature
 from jaxglm._elementwise import on_host
 from jaxglm._links import Link
-from jaxglm._model.covariance import Covariance
+from jaxglm._model.covariance import Covariance, critical
+from jaxglm._model.estimability import moved_rows
 from jaxglm._model.matrix import row_variances
 from jaxglm._model.sample import NewRows, Sample
 from jaxglm._model.state import State, per_fit
@@ -38,11 +39,10 @@ def interval(
     check_scale(scale)
     sample, fit = state.sample, state.fit
     eta = predict(sample, fit, X, offset, "link")
-    unknown = (np.isnan(fit.se) & ~fit.aliased).astype(float)
-    se = np.sqrt(row_variances(X, covariance.root, sample.intercept))
-    if unknown.any():
-        se = np.where(sample.predictor(abs(X), unknown) > 0, np.nan, se)
-    ends = eta + np.array([[-1], [1]]) * state.critical(level) * se
+    se = covariance.errors(lambda root: row_variances(X, root, sample.intercept), fit)
+    if fit.rays.any():
+        se = np.where(moved_rows(sample, fit.rays, X).any(axis=0), np.nan, se)
+    ends = eta + np.array([[-1], [1]]) * critical(covariance.df, level) * se
     if scale == "response":
         eta, slope, _ = means(fit.link, eta)
         se, ends = (

@@ -19,7 +19,10 @@ def profile_limits(state: State, level: float) -> np.ndarray:
     limits = np.full((len(fit.coef), 2), np.nan)
     if fit.status > Status.SEPARATED or not fit.dispersion > 0:
         return limits
-    ends = np.argwhere(np.column_stack([~fit.aliased] * 2))
+    # Along a ray the deviance stays at its least, so a coefficient that follows one has no limit.
+    endless = np.column_stack([(fit.rays < 0).any(axis=0), (fit.rays > 0).any(axis=0)])
+    limits = np.where(endless, [-np.inf, np.inf], limits)
+    ends = np.argwhere(~fit.aliased[:, None] & ~endless)
     for group in np.array_split(ends, 1 + len(ends) * len(state.y) // _OFFSET_ENTRIES):
         if len(group):
             column, side = group.T

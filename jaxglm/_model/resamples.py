@@ -1,7 +1,7 @@
 """A model's bootstrap, with labels."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -9,7 +9,7 @@ import pandas as pd
 from jaxglm import _intervals
 from jaxglm._elementwise import on_host
 from jaxglm._links import Link
-from jaxglm._model.estimability import warn_if_not_estimable
+from jaxglm._model.estimability import estimable_rows
 from jaxglm._model.prediction import spread_out
 from jaxglm._model.state import State
 from jaxglm._plotting import literal, pyplot
@@ -19,7 +19,16 @@ from jaxglm._status import Status
 type Function = Callable[[pd.Series], Any]
 
 _MOST_PANELS = 24
-_FAR = 1e3  # standard errors; a stand-in for infinity, at which a function shows its limit
+_FAR = 1e3  # lengths of a ray; a stand-in for infinity, at which a function shows its limit
+
+
+class _Values(NamedTuple):
+    """Of m functions of the coefficients."""
+
+    estimate: pd.Series
+    replicates: np.ndarray  # (B, m)
+    gradients: np.ndarray  # (m, q)
+    diverged: np.ndarray  # (m,) which have no finite estimate in the original data
 
 
 class ModelBootstrap:
@@ -95,13 +104,12 @@ class ModelBootstrap:
         """
         result, fit = self.result, self._state.fit
         method = result.plan.checked_method(method)
-        estimate, replicates, gradients = self._values(function)
+        estimate, replicates, gradients, diverged = self._values(function)
         errors = (fit.se, result.replicate_se)
         if method == "studentized" and function is not None:
             raise ValueError('A function has no standard error in each resample. Use method="bca".')
         skew = result.plan.acceleration(np.nan_to_num(gradients)) if method == "bca" else None
-        unknown = (np.nan_to_num(gradients) != 0) @ fit.diverged | (fit.status > Status.SEPARATED)
-        centre = np.where(unknown, np.nan, estimate)
+        centre = np.where(diverged | (fit.status > Status.SEPARATED), np.nan, estimate)
         limits = _intervals.limits(method, level, centre, replicates, skew, errors)
         warn_of_limits(limits, estimate.notna().to_numpy(), estimate.index)
         counts = {
@@ -129,40 +137,55 @@ class ModelBootstrap:
         [0.695]
         """
         sample, fit = self._state.sample, self._state.fit
-        rows = sample.new_rows(data, offset, exposure)
-        warn_if_not_estimable(sample, fit.aliased, rows.X)
+        rows = estimable_rows(sample, fit, data, offset, exposure)
 
         def means(coef: pd.Series) -> np.ndarray:
-            values, lost = coef.fillna(0).to_numpy(), coef.isna().to_numpy() & ~fit.aliased
-            eta = np.where(
-                sample.predictor(abs(rows.X), lost * 1.0) > 0,
-                np.nan,
-                sample.predictor(rows.X, values),
-            )
+            eta = sample.predictor(rows.X, np.nan_to_num(coef.to_numpy()))
             return on_host(Link.inverse, fit.link, eta + rows.offset)
 
         return spread_out(self.table(level, method, means), rows)
 
-    def _values(self, function: Function | None) -> tuple[pd.Series, np.ndarray, np.ndarray]:
-        """The estimates `(m,)`, their replicates `(B, m)` and their gradients `(m, q)`."""
-        estimate, coef = self.estimate, self.result.coef
+    def _values(self, function: Function | None) -> _Values:
+        estimate, fit, refits = self.estimate, self._state.fit, self.result.refits
         if function is None:
-            return estimate, coef, np.eye(len(estimate))
+            return _Values(estimate, refits.coef, np.eye(len(estimate)), fit.diverged)
 
-        first, point, se = function(estimate.copy()), estimate.to_numpy(), self._state.fit.se
+        first, point = function(estimate.copy()), fit.coef.astype(float)
         labels = pd.Series(first).index if isinstance(first, dict | pd.Series) else None
 
         def at(values: np.ndarray) -> np.ndarray:
+            coef = pd.Series(np.where(fit.aliased, np.nan, values), estimate.index)
             with np.errstate(all="ignore"):
-                return _in_order(function(pd.Series(values, estimate.index, copy=True)), labels)
+                return _in_order(function(coef), labels)
 
         centre = at(point)
-        unit = np.where(se > 0, se, np.maximum(np.abs(np.nan_to_num(point)), 1e-8))
-        replicates = [_limit(at, b, unit, centre) if np.isinf(b).any() else at(b) for b in coef]
+        unit = np.where(fit.se > 0, fit.se, np.maximum(np.abs(point), 1e-8))
         # Small steps, since near an ill-conditioned fit the coefficients' effects largely cancel.
         steps = np.diag(1e-6 * unit)
         gradients = np.transpose([(at(point + h) - at(point - h)) / (2 * h.sum()) for h in steps])
-        return pd.Series(centre, labels), np.array(replicates), gradients
+        rounding = np.finfo(fit.coef.dtype).eps ** 0.5
+        noise = rounding * (np.abs(np.nan_to_num(gradients)) @ unit)
+
+        def changes(coef: np.ndarray, value: np.ndarray, directions: Any) -> np.ndarray:
+            """(m,) Which values depend on where along these directions a fit has stopped."""
+            moved = [at(coef + direction) for direction in directions if direction.any()]
+            steady = [np.isclose(x, value, rounding, noise, equal_nan=True) for x in moved]
+            return ~np.all([np.ones(len(value), bool), *steady], axis=0)
+
+        def replicate(coef: np.ndarray, null: np.ndarray, rays: np.ndarray, status: int) -> Any:
+            if status > Status.SEPARATED:
+                return centre * np.nan
+            value = at(coef)
+            if not (null.any() or rays.any()):
+                return value
+            lost = changes(coef, value, [null / (np.abs(null / unit).max() or 1)])
+            if (diverged := changes(coef, value, rays)).any():
+                value = np.where(diverged, _limit(at, coef, rays, centre), value)
+            return np.where(lost, np.nan, value)
+
+        each = map(replicate, refits.iterate, refits.null, refits.rays, refits.status, strict=True)
+        diverged = changes(point, centre, fit.rays)
+        return _Values(pd.Series(centre, labels), np.array(list(each)), gradients, diverged)
 
     def plot(
         self, function: Function | None = None, level: float = 0.95, method: str | None = None
@@ -172,7 +195,7 @@ class ModelBootstrap:
         >>> len(crab_model.bootstrap(key=0).plot().axes)
         2
         """
-        table, replicates = self.table(level, method, function), self._values(function)[1]
+        table, replicates = self.table(level, method, function), self._values(function).replicates
         count = min(len(table), _MOST_PANELS)
         columns = min(count, 4)
         rows = -(-count // columns)
@@ -199,15 +222,10 @@ def _in_order(value: Any, labels: pd.Index | None) -> np.ndarray:
 
 
 def _limit(
-    f: Callable[[np.ndarray], np.ndarray], coef: np.ndarray, unit: np.ndarray, centre: np.ndarray
+    f: Callable[[np.ndarray], np.ndarray], coef: np.ndarray, rays: np.ndarray, centre: np.ndarray
 ) -> np.ndarray:
-    """(m,) `f` at infinite coefficients; NaN if it depends on how fast each of them diverges."""
-    diverged = np.isinf(coef)
-    speeds = np.ones(len(coef)), *(1 + 1e3 * np.eye(len(coef))[diverged])
-    points = [np.sign(coef) * _FAR * unit * speed for speed in speeds]
-    nearer, further = (
-        np.array([f(np.where(diverged, far * point, coef)) for point in points]) for far in (1, 1e3)
-    )
+    """(m,) `f` infinitely far along the rays; NaN if it depends on which of them is taken."""
+    nearer, further = (np.array([f(coef + far * ray) for ray in rays]) for far in (_FAR, _FAR**2))
     with np.errstate(all="ignore"):
         growing = np.abs(further) > 2 * np.abs(nearer) + 1e-300
         ends = np.where(growing, np.sign(further) * np.inf, further)

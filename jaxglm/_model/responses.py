@@ -12,7 +12,6 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jaxglm._batching import progress
 from jaxglm._data import Data
 from jaxglm._fit import run
 from jaxglm._likelihood import Likelihood
@@ -23,6 +22,7 @@ from jaxglm._model.state import State, job_of
 from jaxglm._result import Fit
 from jaxglm._status import FitWarning, Status
 from jaxglm._trouble import describe
+lazy from jaxglm._progress import progress
 
 _FIT_ENTRIES = 2**23  # rows times responses; the engine divides these further
 _ROW_ENTRIES = 2**21  # for inference, which holds a dozen arrays of this size
@@ -182,7 +182,7 @@ class BatchState:
             return fit, checksums, null
 
         state = BatchState(responses, *responses.gather(fit_block, max(n, q * q), _FIT_ENTRIES))
-        if trouble := describe(state.fit, sample.names, list(responses.names)):
+        if trouble := sample.notes + describe(state.fit, sample.names, list(responses.names)):
             warnings.warn("\n".join(trouble), FitWarning, stacklevel=3)
         return state
 

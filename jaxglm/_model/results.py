@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxglm._model.covariance import Covariance, Sandwich
+from jaxglm._model.covariance import Covariance, Sandwich, df_of
 from jaxglm._model.matrix import squared_norms
 from jaxglm._model.state import State
 from jaxglm._result import Fit
@@ -45,7 +45,11 @@ class Results[Scalar, Vector]:
     def _errors(self) -> np.ndarray:
         if self._robust is None:
             return self.fit.se
-        return np.sqrt(squared_norms(self._robust.root)) + 0 * self.fit.se
+        return self._robust.errors(squared_norms, self.fit) + 0 * self.fit.se
+
+    @property
+    def _df_test(self) -> Any:
+        return df_of(self.fit) if self._robust is None else self._robust.df
 
     @property
     def fit(self) -> Fit:
@@ -64,13 +68,15 @@ class Results[Scalar, Vector]:
 
     @property
     def statistic(self) -> Vector:
-        """`(q,)` Wald statistics: t if the dispersion is estimated, else z."""
+        """`(q,)` Wald statistics: t with an estimated dispersion or cluster errors, else z."""
         return self._by_coefficient(self.fit._replace(se=self._errors).statistic)
 
     @property
     def pvalue(self) -> Vector:
         """`(q,)` Two-sided p-values."""
-        return self._by_coefficient(self.fit._replace(se=self._errors).pvalue)
+        return self._by_coefficient(
+            self.fit._replace(se=self._errors, df_test=self._df_test).pvalue
+        )
 
     @property
     def nobs(self) -> Scalar:

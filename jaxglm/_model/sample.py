@@ -1,6 +1,5 @@
 """The rows that a model is fitted to, and new rows in the same encoding."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,14 +9,14 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from jaxglm import _inputs
+from jaxglm import _arrays
 from jaxglm._data import Data
 from jaxglm._fit import run
 from jaxglm._inputs import prepare
 from jaxglm._likelihood import Likelihood
 from jaxglm._model import matrix
-from jaxglm._model.formula import Formula, Term
-from jaxglm._model.table import Table, complete_rows, frame_of, is_table, numbers, suggestion
+from jaxglm._model.formula.encoding import Formula, Term
+from jaxglm._model.table import Table, is_table, numbers, suggestion
 from jaxglm._result import Fit
 from jaxglm._tree import is_sparse
 
@@ -45,13 +44,18 @@ class Sample:
     table: Table
     used: np.ndarray  # which rows of the table
     n_missing: int
-    sources: Mapping[str, Any]  # the per-row arguments, as the caller gave them
+    sources: Mapping[str, Any]  # for each per-row argument: its column, True for values, or None
     formula: Formula | None
     frame: pd.DataFrame | None  # the formula's variables on the rows used
 
     @property
     def labels(self) -> pd.Index:
         return self.table.index[self.used]
+
+    @property
+    def notes(self) -> list[str]:
+        """On what looks wrong in the data, but may be meant."""
+        return [] if self.formula is None else self.formula.notes
 
     @property
     def repeats(self) -> np.ndarray:
@@ -151,26 +155,23 @@ class Sample:
 
     def levels_of(self, name: str) -> list[object] | None:
         """The values of a variable that acts as a factor; None for a numeric one."""
-        declared = re.compile(rf"C\(\s*`?{re.escape(name)}`?\s*[,)]")
-        column, factors = self.variables[name], self.formula.levels if self.formula else []
-        if column.dtype.kind in "iuf" and not any(map(declared.match, factors)):
+        column, formula = self.variables[name], self.formula
+        factors = [formula.expressions[x].factor_of for x in formula.levels] if formula else []
+        if column.dtype.kind in "iuf" and name not in factors:
             return None
         return list(pd.factorize(column, sort=True)[1])
 
-    def encode(self, frame: pd.DataFrame, terms: list[Term] | None = None) -> Any:
+    def encode(
+        self,
+        frame: pd.DataFrame,
+        terms: list[Term] | None = None,
+        slopes: Mapping[str, np.ndarray] = frozendict(),
+    ) -> Any:
         """The model matrix, or the columns of some terms, for other values of the variables."""
         if self.formula is None:
             return frame.to_numpy(float)
-        if self._pooling:
-            raise ValueError(
-                f"`{self._pooling}` depends on the other rows, so it would mean something else for "
-                "new values. Use center() or scale(), or compute it as a column of the data."
-            )
-        return self.formula.encode(frame, terms).compact()
-
-    @cached_property
-    def _pooling(self) -> str | None:
-        return None if self.formula is None else self.formula.pooling(self.frame)
+        evaluation, rows = self.formula.on(Table(frame)), np.ones(len(frame), bool)
+        return self.formula.encode(evaluation, rows, terms, slopes).compact()
 
     def new_rows(self, data: Any, offset: Any, exposure: Any) -> NewRows:
         if data is None:
@@ -184,14 +185,12 @@ class Sample:
             X, total = X[complete], np.zeros(complete.sum())
         else:
             table = Table(data)
-            columns = {name: table.column(name) for name in self.formula.variables}
-            complete = complete_rows(columns.values(), len(table))
+            evaluation = self.formula.on(table, in_order=True)
+            complete = self.formula.complete(evaluation)
             X, total = np.empty((0, self.X.shape[1])), np.zeros(complete.sum())
             if complete.any():
-                frame = frame_of(columns, complete)
-                X = self.encode(frame)
-                if self.formula.offsets:
-                    total = total + self.formula.offset(frame)
+                X = self.formula.encode(evaluation, complete).compact()
+                total = total + self.formula.offset(evaluation, complete)
         for name, given in (("offset", offset), ("exposure", exposure)):
             if (given := self._for_new_rows(name, given)) is not None:
                 values = numbers(f"`{name}`", table.per_row(name, given))[complete]
@@ -213,8 +212,8 @@ class Sample:
             )
         if source is None and self.formula is not None and self.formula.offsets:
             raise ValueError(
-                f"`{name}=` would not replace the formula's {self.formula.offsets[0]}, which is "
-                "computed from the new data. Set its columns there."
+                f"`{name}=` would not replace the formula's {self.formula.offsets[0].text}, which "
+                "is computed from the new data. Set its columns there."
             )
         if source is None and name == "exposure":
             raise ValueError("The model was fitted without `exposure`. Did you mean `offset=`?")
@@ -229,8 +228,12 @@ def array_table(X: Any, names: list[str] | None) -> tuple[Any, Table]:
         chosen = names if labelled and names else table.names
         X = np.array([numbers(f"`{name}`", table.column(name)) for name in chosen]).T
     else:
-        X = _inputs.matrix("X", X)
-        X = scipy.sparse.csr_array(X, dtype=float) if is_sparse(X) else np.asarray(X, float)
+        X = _arrays.matrix("X", X)
+        X = (
+            scipy.sparse.csr_array(_arrays.canonical(X), dtype=float)
+            if is_sparse(X)
+            else np.asarray(X, float)
+        )
         table = Table(pd.DataFrame(index=pd.RangeIndex(X.shape[0] if X.ndim else 0)))
     if X.ndim != 2 or (names is not None and X.shape[1] != len(names)):
         raise ValueError(f"`X` must have shape (n, {len(names) if names else 'p'}), not {X.shape}.")

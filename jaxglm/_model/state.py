@@ -11,14 +11,12 @@ import jax
 import numpy as np
 import pandas as pd
 from jax import Array
-from scipy import special
 
 from jaxglm._calculus import with_curvature
 from jaxglm._data import Data
 from jaxglm._elementwise import on_host
 from jaxglm._fit import run
 from jaxglm._inputs import prepare
-from jaxglm._intervals import checked_level
 from jaxglm._likelihood import Likelihood
 from jaxglm._model.matrix import for_solvers, row_variances
 from jaxglm._model.sample import Sample
@@ -28,7 +26,7 @@ from jaxglm._problem import Job
 from jaxglm._result import Fit
 from jaxglm._status import FitWarning, Status
 from jaxglm._theta import theta_loss
-from jaxglm._tree import is_sparse
+from jaxglm._tree import copied, is_sparse
 from jaxglm._trouble import describe
 
 _SMALL = 2**17  # entries of X
@@ -73,7 +71,7 @@ def options_of(sample: Sample, penalty: Any, solver: Any, dtype: Any) -> dict[st
     """The options of `fit`, with a penalty's named factors put in the order of the columns."""
     if isinstance(penalty, ElasticNet) and isinstance(penalty.factor, dict | pd.Series):
         penalty = penalty._replace(factor=sample.by_column("factor", dict(penalty.factor), 1.0))
-    return {"penalty": penalty, "solver": solver, "dtype": dtype}
+    return {"penalty": copied(penalty), "solver": solver, "dtype": dtype}
 
 
 def job_of(sample: Sample, likelihood: Likelihood, **options: Any) -> Job:
@@ -111,7 +109,7 @@ class State:
 
     @cached_property
     def trouble(self) -> list[str]:
-        return describe(self.fit, self.sample.names)
+        return self.sample.notes + describe(self.fit, self.sample.names)
 
     @cached_property
     def fitted_likelihood(self) -> Likelihood:
@@ -144,10 +142,6 @@ class State:
     def df_test(self) -> Any:
         """The denominator degrees of freedom of tests; infinite for z and chi-squared."""
         return math.inf if self.fit.df_test is None else self.fit.df_test
-
-    def critical(self, level: float) -> float:
-        """The multiple of a standard error in a two-sided interval."""
-        return float(special.stdtrit(self.df_test, (1 + checked_level(level)) / 2))
 
     @cached_property
     def nobs(self) -> Any:

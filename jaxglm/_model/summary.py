@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxglm._model.covariance import Covariance
 from jaxglm._model.state import State, is_shrunk
 from jaxglm._penalties import ElasticNet
 from jaxglm._status import Status
@@ -52,8 +53,8 @@ class Summary:
 
     def _repr_html_(self) -> str:
         def cell(tag: str, text: str, align: str) -> str:
-            # The class keeps Jupyter from reading text between two dollar signs as mathematics.
-            attributes = f'class="tex2jax_ignore" style="text-align:{align}"'
+            # These keep MathJax 2 and 3 from reading text between dollar signs as mathematics.
+            attributes = f'class="tex2jax_ignore mathjax_ignore" style="text-align:{align}"'
             return f"<{tag} {attributes}>{html.escape(text)}</{tag}>"
 
         def table(rows: list[list[str]], align: str, header: bool = False) -> str:
@@ -93,7 +94,9 @@ def _named(penalty: Any) -> str:
     return f"ElasticNet, alpha {penalty.alpha:g}, l1_ratio {penalty.l1_ratio:g}{notes}"
 
 
-def summarize(state: State, table: pd.DataFrame, errors: str | None) -> Summary:
+def summarize(
+    state: State, table: pd.DataFrame, robust: Covariance | None, trouble: list[str]
+) -> Summary:
     sample, fit, family = state.sample, state.fit, state.likelihood.family
     power = f"({float(vars(family)['power']):g})" if family.name == "tweedie" else ""
     exponent = f"({float(vars(fit.link)['exponent']):g})" if fit.link.name == "power" else ""
@@ -117,10 +120,10 @@ def summarize(state: State, table: pd.DataFrame, errors: str | None) -> Summary:
     lost = [(sample.n_missing, "dropped for missing values"), (n_absent, "with zero weight")]
     notes = ", ".join(f"{count:,} row{'s' * int(count > 1)} {why}" for count, why in lost if count)
     heading.append(("Observations", f"{state.nobs:,.10g}" + (f" ({notes})" if notes else "")))
-    if errors:
-        heading.append(("Standard errors", f"robust ({errors})"))
+    if robust is not None and robust.sandwich is not None:
+        heading.append(("Standard errors", f"robust ({robust.sandwich.label})"))
 
-    test = "t" if math.isfinite(state.df_test) else "z"
+    test = "t" if math.isfinite(state.df_test if robust is None else robust.df) else "z"
     stars = [next((mark for cut, mark in _STARS if p < cut), "") for p in table["pvalue"]]
     marks = np.where(fit.aliased, "aliased", np.where(fit.diverged, "diverged", stars))
     both = _aligned(np.append(table["estimate"], table["se"]))
@@ -151,7 +154,7 @@ def summarize(state: State, table: pd.DataFrame, errors: str | None) -> Summary:
         ("Dispersion", f"{fit.dispersion:.5g} (Pearson)" if family.has_dispersion else "1 (fixed)"),
     ]
     if fit.theta is not None:
-        method = "Cox-Reid" if test == "t" else "maximum likelihood"
+        method = "Cox-Reid" if math.isfinite(state.df_test) else "maximum likelihood"
         how = "given" if state.theta_se is None else method
         if state.theta_se is not None and not math.isnan(state.theta_se):
             how += f", standard error {state.theta_se:.4g}"
@@ -163,4 +166,6 @@ def summarize(state: State, table: pd.DataFrame, errors: str | None) -> Summary:
         footing = [fact for fact in footing if not fact[1].startswith("nan")]
     status = Status(fit.status).name.lower().replace("_", " ")
     footing.append(("Status", f"{status}, after {fit.n_iter} iterations"))
-    return Summary(heading, list(map(list, zip(*columns, strict=True))), footing, state.trouble)
+    return Summary(
+        heading, list(map(list, zip(*columns, strict=True))), footing, state.trouble + trouble
+    )

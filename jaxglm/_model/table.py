@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
+from jaxglm._labels import labelled_differently
 from jaxglm._trouble import listing
 
 
@@ -30,12 +31,16 @@ class Table:
                     "`data` must be a pandas, Polars or Arrow table, or a dict of columns, "
                     f"not {type(data).__name__}."
                 ) from None
-            self._frame = frame.collect() if isinstance(frame, nw.LazyFrame) else frame
+            self._frame = frame.collect() if isinstance(frame, nw.LazyFrame) else frame.clone()
             self.index = pd.RangeIndex(len(self._frame))
         self.names = list(self._frame.columns)
 
     def __len__(self) -> int:
         return len(self.index)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle takes the row labels alone. A model holds its own variables apart from these."""
+        return vars(self) | {"_frame": None}
 
     def lacks(self, name: str) -> ValueError:
         return ValueError(f"The data have no column {name!r}. {suggestion(name, self.names)}")
@@ -44,9 +49,15 @@ class Table:
         """A column under a fresh index. Its dtype may be nullable."""
         if name not in self.names:
             raise self.lacks(name)
+        if self._frame is None:
+            raise ValueError(
+                f"A pickled model does not keep the column {name!r}. Pass its values instead."
+            )
         if self.names.count(name) > 1:
             raise ValueError(f"The data have more than one column named {name!r}.")
-        return _series(self._frame[name]).reset_index(drop=True).rename(name)
+        column = _series(nw.to_native(self._frame[name], pass_through=True))
+        # A copy, since a table may be a view of an array that the caller goes on to use.
+        return pd.Series(column.array, name=name, copy=True)
 
     def per_row(self, argument: str, value: Any) -> pd.Series:
         """An argument given as a column name, a number, or one value per row."""
@@ -65,7 +76,7 @@ class Table:
     def check_labels(self, argument: str, value: Any) -> None:
         """Refuse pandas data whose row labels disagree with the table's."""
         if isinstance(value, pd.Series | pd.DataFrame) and not value.index.equals(self.index):
-            raise _labelled_differently(argument)
+            raise labelled_differently(argument, "the data")
 
 
 def is_table(data: Any) -> bool:
@@ -84,6 +95,8 @@ def suggestion(name: Any, names: Iterable[Any]) -> str:
 
 def _joined(data: Mapping[Any, Any]) -> pd.DataFrame:
     """Columns side by side. pandas alone would pad short ones, and label arrays 0, 1, ..."""
+    # DataFrame.to_dict() gives each column as a dict by row label.
+    data = {name: pd.Series(x) if isinstance(x, Mapping) else x for name, x in data.items()}
     try:
         columns = {name: _series(column) for name, column in data.items()}
     except ValueError as error:
@@ -99,21 +112,18 @@ def _joined(data: Mapping[Any, Any]) -> pd.DataFrame:
             continue
         # Labels can put Series in one order, but do not say which of those an array is in.
         if len(labels) < len(sizes) or not (index.is_unique and index.isin(other).all()):
-            raise _labelled_differently(name)
+            raise labelled_differently(name, "the data")
         columns[name] = data[name].reindex(index)
     return pd.DataFrame(columns | {name: columns[name].set_axis(index) for name in sizes}, index)
 
 
-def _labelled_differently(name: str) -> ValueError:
-    return ValueError(
-        f"The rows of `{name}` are labelled differently from those of the data, or are in another "
-        "order. Align them with .loc, or pass .to_numpy() to match by position."
-    )
-
-
 def _series(values: Any) -> Any:
     if isinstance(values, pd.Series):
-        return values
+        if not hasattr(getattr(values.dtype, "pyarrow_dtype", None), "index_type"):
+            return values
+        values = values.array.__arrow_array__()
+    if hasattr(getattr(values, "type", None), "index_type"):
+        return values.to_pandas()  # an Arrow dictionary, as a categorical with the same order
     values = nw.from_native(values, series_only=True, pass_through=True)
     if not isinstance(values, nw.Series):
         gaps = isinstance(values, list) and any(value is None for value in values)
@@ -128,7 +138,7 @@ def _series(values: Any) -> Any:
 
 
 def _categorical(values: nw.Series[Any]) -> pd.Series:
-    """A Polars or Arrow factor, without making a Python object of each row."""
+    """A Polars factor, without making a Python object of each row."""
     if ordered := isinstance(values.dtype, nw.Enum) or nw.is_ordered_categorical(values):
         levels = values.cat.get_categories().to_list()
     else:
@@ -141,26 +151,23 @@ def _categorical(values: nw.Series[Any]) -> pd.Series:
 
 
 def plain(column: pd.Series) -> pd.Series:
-    """A column with no missing values, as NumPy numbers or booleans if that is what it holds."""
+    """As NumPy numbers or booleans if that is what it holds; with gaps, floats or nullable ones."""
     if isinstance(column.dtype, pd.CategoricalDtype) or column.dtype in (np.float64, np.int64):
         return column
     if isinstance(column.dtype, pd.ArrowDtype) and column.dtype.kind == "O":
         column = column.astype(object)
+    if column.dtype == object and column.hasnans:
+        column = column.mask(column.isna(), np.nan)  # one kind of gap, which converts to a float
     kind = pd.api.types.infer_dtype(column)
     if kind in ("floating", "mixed-integer-float", "decimal"):
         return column.astype(float)
+    if column.hasnans:
+        return column.astype({"integer": float, "boolean": "boolean"}.get(kind, column.dtype))
     return column.astype({"integer": np.int64, "boolean": bool}.get(kind, column.dtype))
 
 
-def complete_rows(columns: Iterable[pd.Series], n: int) -> np.ndarray:
-    complete = np.ones(n, bool)
-    for column in columns:
-        complete &= column.notna().to_numpy()
-    return complete
-
-
 def frame_of(columns: Mapping[str, pd.Series], rows: np.ndarray) -> pd.DataFrame:
-    """The chosen rows, which are complete, in plain dtypes."""
+    """The chosen rows, in plain dtypes."""
     chosen = (
         columns if rows.all() else {k: v[rows].reset_index(drop=True) for k, v in columns.items()}
     )

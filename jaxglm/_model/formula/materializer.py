@@ -6,9 +6,8 @@ each factor, and the rows of the data only index the result, so no dummy matrix 
 
 import itertools
 import math
-import re
-from collections import Counter, UserString
-from collections.abc import Mapping, Sequence
+from collections import UserString
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,35 +17,39 @@ from formulaic import FactorValues
 from formulaic.materializers import PandasMaterializer
 
 from jaxglm._inputs import MAX_COEFFICIENTS
-from jaxglm._model import expression
+from jaxglm._model.formula.levels import factorized, too_wide
 from jaxglm._slots import Slots
 from jaxglm._trouble import listing
 
-_DECIMAL = re.compile(r"\s*[-+$€£]?[\d,. ]*\d([eE][-+]?\d+)?\s*%?\s*")
-
 
 class Materializer(PandasMaterializer):
-    """`levels` maps each factor to its levels: filled in on training data, and enforced after.
+    """`values` gives each factor's values on the n rows, from its text.
 
-    `contrasts` keeps their coding likewise.
+    `levels` maps each factor to its levels, and `contrasts` to their coding. They are filled in on
+    the training data, for which there is a `check` of the levels, and enforced after that.
     """
 
     INTERFACE_EXPLICIT_OVERRIDES = False
 
     def __init__(
         self,
-        data: pd.DataFrame,
-        context: Mapping[str, Any],
+        values: Callable[[str], Any],
+        n: int,
         levels: dict[str, pd.Index],
         contrasts: dict[tuple[str, bool], Any],
-        new: bool,
+        check: Callable[[str, pd.Index], None] | None = None,
+        slopes: Mapping[str, np.ndarray] = frozendict(),
     ) -> None:
-        super().__init__(data, context)
-        self.levels, self.contrasts, self.new = levels, contrasts, new
+        super().__init__(pd.DataFrame(index=pd.RangeIndex(n)))
+        self.values, self.levels, self.contrasts = values, levels, contrasts
+        self.check, self.slopes, self.new = check, slopes, check is None
         self._codes: dict[str, np.ndarray] = {}
 
+    def _lookup(self, name: str) -> tuple[Any, set[Any]]:
+        return self.values(name), set()
+
     def _evaluate(self, expr: str, metadata: Any, spec: Any) -> tuple[Any, set[Any]]:
-        return expression.evaluate(expr, self.data, self.context, spec.transform_state), set()
+        return self.values(expr), set()
 
     def _flatten_encoded_evaled_factor(self, name: str, values: Any) -> dict[str, Any]:
         if name in self.levels:
@@ -74,6 +77,9 @@ class Materializer(PandasMaterializer):
             if getattr(getattr(values, "dtype", None), "kind", "") in ("M", "m"):
                 raise ValueError(f"`{name}` holds dates or times. Convert it to a number of days.")
             columns = super()._encode_evaled_factor(factor, spec, drop_rows, reduced_rank)
+            if name in self.slopes:  # a spline may have lost its first column to the intercept
+                slopes = self.slopes[name].reshape(self.nrows, -1).T[-len(columns) :]
+                columns = dict(zip(columns, slopes, strict=True))
             return dict.fromkeys(columns, Slots.of_numbers(map(self._checked, columns.items())))
         if name not in self._codes:
             self._codes[name] = self._code(name, pd.Series(values))
@@ -102,11 +108,11 @@ class Materializer(PandasMaterializer):
         return values
 
     def _code(self, name: str, values: pd.Series) -> np.ndarray:
-        codes, found = _factorized(values)
+        codes, found = factorized(values)
         if (codes < 0).any():
             raise ValueError(f"`{name}` gives no level for {np.sum(codes < 0)} rows of the data.")
-        if not self.new:
-            _check_levels(name, found, len(values))
+        if self.check is not None:
+            self.check(name, found)
             self.levels[name] = found
             return codes
         positions = self.levels[name].get_indexer(found)
@@ -137,52 +143,3 @@ class Materializer(PandasMaterializer):
     def _combine_columns(self, cols: Sequence[tuple[str, Any]], spec: Any, drop_rows: Any) -> Any:
         blocks = {id(block): block for _, block in cols if isinstance(block, Slots)}
         return Slots.joined(list(blocks.values()), self.nrows)
-
-
-def _factorized(values: pd.Series) -> tuple[np.ndarray, pd.Index]:
-    """Codes, which are -1 where a value is missing, and the levels that occur, in order."""
-    if isinstance(values.dtype, pd.CategoricalDtype):  # several times faster than `factorize`
-        codes, levels = values.array.codes, values.array.categories
-        occurs = np.zeros(len(levels) + 1, bool)
-        occurs[codes] = True
-        if not occurs[:-1].all():
-            codes, levels = np.append(np.cumsum(occurs[:-1]) - 1, -1)[codes], levels[occurs[:-1]]
-    else:
-        codes, levels = pd.factorize(values, sort=True)
-    return codes, pd.Index(list(levels), tupleize_cols=False)
-
-
-def too_wide(term: str, width: int) -> ValueError:
-    return ValueError(
-        f"The model is too large: with the term `{term}` it has {width:,} columns, and the limit "
-        f"is {MAX_COEFFICIENTS:,}. Merge rare levels, or drop the term."
-    )
-
-
-def _check_levels(name: str, levels: pd.Index, n: int) -> None:
-    """Catch identifiers, and numbers that were read as text, before they become a factor."""
-    declared, most = name.startswith("C("), max(50, 0.9 * n)
-    if len(levels) > (most if declared else max(15, 0.5 * n)):
-        raise ValueError(
-            f"`{name}` has {len(levels):,} levels in {n:,} rows, nearly one level per row. If it "
-            "holds numbers, convert it with pandas.to_numeric; if it names rows, leave it out."
-            + f" If it is a factor all the same, write C({name})."
-            * (len(levels) <= most)
-        )
-    if len(levels) > MAX_COEFFICIENTS:
-        raise too_wide(name, len(levels))
-    for text, count in Counter(map(str, levels)).items():
-        if count > 1:  # their columns would have one name, and all but one would be lost
-            raise ValueError(
-                f"`{name}` holds {text} both as text and as a number. Give the column one type, "
-                "as with astype(str)."
-            )
-    if not declared and len(levels) > 10:
-        numeric = [
-            level for level in levels if isinstance(level, str) and _DECIMAL.fullmatch(level)
-        ]
-        if len(numeric) > 0.8 * len(levels) and any("." in x or "," in x for x in numeric):
-            raise ValueError(
-                f"`{name}` holds numbers as text, such as {numeric[0]!r}. Convert it with "
-                f"pandas.to_numeric, or write C({name}) to use it as a factor."
-            )
