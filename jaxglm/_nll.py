@@ -1,5 +1,6 @@
 """`nll`: the negative log-likelihood of each row, as a loss."""
 
+import warnings
 from typing import Any
 
 import jax
@@ -77,9 +78,10 @@ def _by_row(name: str, values: Any, shape: tuple[int, ...]) -> Any:
     if len(shape) != 2 or values.shape != shape[:1]:
         return values
     if shape[0] == shape[1] > 1:
-        raise ValueError(
-            f"`{name}` could be for the rows or for the columns of a square `eta`. Give it the "
-            f"shape ({len(values)}, 1) or (1, {len(values)})."
+        warnings.warn(
+            f"`{name}` could be for the rows or for the columns of a square `eta`. It is taken for "
+            f"the rows, as in `fit`. Give it the shape ({len(values)}, 1) or (1, {len(values)}).",
+            stacklevel=3,
         )
     return values[:, None]
 

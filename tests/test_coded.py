@@ -14,7 +14,7 @@ from scipy import sparse
 import jaxglm
 from jaxglm import FitWarning, Status, glm
 from jaxglm._coded import Codes, sparse_source
-from jaxglm._model.formula import Formula
+from jaxglm._model.formula.encoding import Formula
 from jaxglm._model.table import Table
 from jaxglm._slots import Slots
 from jaxglm._streamed import Compressed

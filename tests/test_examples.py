@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import optimize
-from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 import jaxglm
+from jaxglm.sklearn import GLMClassifier
 
 from processes import outputs, start
 
@@ -65,7 +65,7 @@ def test_tune_ridge(capsys):
     X, y = script["X"].astype(float), script["y"]
 
     def held_out(log_alpha):
-        model = LogisticRegression(C=np.exp(-log_alpha) / 100, tol=1e-10).fit(X[:100], y[:100])
+        model = GLMClassifier(alpha=np.exp(log_alpha)).fit(X[:100], y[:100])
         return 2 * log_loss(y[100:], model.predict_proba(X[100:]))
 
     best = optimize.minimize_scalar(held_out, bounds=(-6, 3))

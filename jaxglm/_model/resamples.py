@@ -179,8 +179,9 @@ class ModelBootstrap:
             if not (null.any() or rays.any()):
                 return value
             lost = changes(coef, value, [null / (np.abs(null / unit).max() or 1)])
-            if (diverged := changes(coef, value, rays)).any():
-                value = np.where(diverged, _limit(at, coef, rays, centre), value)
+            if rays.any():
+                limit = _limit(at, coef, rays, centre)
+                value = np.where(changes(coef, value, rays) | (limit == 0), limit, value)
             return np.where(lost, np.nan, value)
 
         each = map(replicate, refits.iterate, refits.null, refits.rays, refits.status, strict=True)
