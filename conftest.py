@@ -11,13 +11,10 @@ import pytest
 # Nearly all the time goes to compiling small programs, so the tests ask XLA not to optimize them.
 # `make test OPTIMIZE=1` runs them as users' code runs.
 if not os.environ.get("OPTIMIZE"):
-    flags = ["--xla_backend_optimization_level=0", os.environ.get("XLA_FLAGS", "")]
-    flags += [
-        "--xla_llvm_disable_expensive_passes=true",
-        "--xla_cpu_parallel_codegen_split_count=1",
-    ]
+    os.environ["XLA_FLAGS"] = (
+        f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+    )
     os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
-    os.environ["XLA_FLAGS"] = " ".join(flags)
 
 
 os.environ["MPLBACKEND"] = "Agg"

@@ -100,7 +100,7 @@ def lbfgs(job):
     from sklearn.linear_model import LogisticRegression
 
     X, Y = simulate(job)
-    model = LogisticRegression(C=np.inf, tol=1e-8, max_iter=1000)
+    model = LogisticRegression(alpha=0, tol=1e-8, max_iter=1000)
     return lambda: {"coef": np.append(model.fit(X, Y[:, 0]).intercept_, model.coef_)[None]}
 
 

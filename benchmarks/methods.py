@@ -74,7 +74,7 @@ CALLS = {
     ),
     "GLMClassifier": (
         "GLMClassifier().fit(X, y > 1).predict_proba(X)",
-        "LogisticRegression(C=np.inf, **NEWTON).fit(X, y > 1).predict_proba(X)",
+        "LogisticRegression(alpha=0, **NEWTON).fit(X, y > 1).predict_proba(X)",
     ),
     "glm": (
         "jaxglm.glm(FORMULA, data, 'poisson')",

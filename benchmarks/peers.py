@@ -61,7 +61,7 @@ def scikit_learn(job, X, errors=True):
     model = {
         "poisson": linear_model.PoissonRegressor(alpha=0, **options),
         "gamma": linear_model.GammaRegressor(alpha=0, **options),
-        "binomial": linear_model.LogisticRegression(C=np.inf, **options),
+        "binomial": linear_model.LogisticRegression(alpha=0, **options),
     }
     return _estimator(job, X, model[job.family], errors)
 

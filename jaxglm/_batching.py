@@ -16,6 +16,8 @@ from jaxglm._precision import host_scope
 lazy from jaxglm._progress import progress
 
 _CACHED_ENTRIES = 2**16  # rows times fits in one piece of a sweep, for a CPU's cache
+# XLA shares each operation of a single fit between threads, which short pieces do not repay.
+_SINGLE_ENTRIES = 2**19
 _BLOCK_ENTRIES = 2**20  # any array of a block has at most twice this many entries
 _LIVE_ARRAYS = 32  # more than a block holds at once
 _HEAVY_ENTRIES = 96  # what a search for theta costs, in rows, however few there are
@@ -42,6 +44,7 @@ def blocking(n: int, q: int, count: int, heavy: bool = False) -> Blocking:
     entries = max(n, q * q, _HEAVY_ENTRIES * heavy)
     lanes = power_of_two(max(_LANES // (1 + heavy), piece // 2 // entries))
     lanes = min(lanes, power_of_two(block // entries), max(power_of_two(count), 4))
+    piece = max(piece, _SINGLE_ENTRIES) if count == 1 else piece
     return Blocking(lanes, max(256, piece // max(lanes, q)))
 
 

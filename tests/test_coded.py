@@ -36,6 +36,11 @@ def data():
     return data
 
 
+def encoded(right, data):
+    formula, every = Formula(right, Table(data), {}), np.ones(len(data))
+    return formula.learn(formula.training(Table(data), every), every > 0)
+
+
 def dummies(right, data):
     return pd.DataFrame(formulaic.model_matrix(right, data))
 
@@ -79,7 +84,7 @@ def assert_acts_as(source, X):
 )
 def test_a_formula_s_codes_act_as_its_matrix(data, right):
     data = data[:2500]
-    slots = Formula(right, Table(data), {}).learn(data, None)
+    slots = encoded(right, data)
     X, rng = dummies(right, data).to_numpy(float)[:, 1:], np.random.default_rng(0)
     coef, values = rng.normal(size=(X.shape[1], 2)), rng.normal(size=(2, len(X)))
     assert_allclose(slots.sparse().toarray(), X, atol=1e-14)
@@ -159,7 +164,7 @@ def test_no_dummy_matrix_is_built():
     data = pd.DataFrame({"g": np.arange(n) % levels, "x": np.linspace(0, 1, n)})
     tracemalloc.start()
     try:
-        X = Formula("C(g) * x", Table(data), {}).learn(data, None).compact()
+        X = encoded("C(g) * x", data).compact()
         X.source(), X @ np.ones(X.shape[1])
         peak = tracemalloc.get_traced_memory()[1]
     finally:

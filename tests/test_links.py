@@ -151,7 +151,8 @@ def test_nll_takes_arguments_by_row_and_by_response_as_fit_does():
     by_response = nll(eta, y, NegativeBinomial(theta), offset=theta)
     assert_allclose(by_response, -stats.nbinom.logpmf(y, theta, theta / (theta + np.exp(theta))))
     with pytest.warns(UserWarning, match=r"`weights` .* rows or .* columns"):
-        nll(eta[:2], y[:2], NegativeBinomial(theta), weights=w[:2])
+        square = nll(eta[:2], y[:2], NegativeBinomial(theta), weights=w[:2])
+    assert_allclose(square, nll(eta, y, NegativeBinomial(theta), weights=w)[:2])
     with pytest.raises(ValueError, match=r"`theta` has shape \(2,\)"):
         nll(eta[:, :1], y[:, :1], NegativeBinomial(theta))
     with pytest.raises(ValueError, match=r"row 2, column 1 is -1"):
