@@ -17,7 +17,7 @@ from jaxglm._control import while_loop
 from jaxglm._firth import Leverages
 from jaxglm._linalg import Factor, mixture, null_space, orthogonalize, solve
 from jaxglm._objective import Objective, unit_of
-from jaxglm._precision import dot
+from jaxglm._precision import dot, tolerances
 from jaxglm._problem import Estimate, Outcome, Problem, Settings
 from jaxglm._scoring import Iterate, Schedule, score
 from jaxglm._separation import Separation, extend, limit_deviance, near_limit, rays
@@ -141,6 +141,8 @@ def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Set
     summary = summary._replace(deviance=summary.deviance + beyond, pearson=summary.pearson + beyond)
     needed = ~penalized | whole.is_smooth
     reliable = factor.accurate & jnp.all(factor.kept | separation.pinned | ~needed)
+    if coef.dtype == jnp.float32:
+        reliable &= _rounding_error(objective, coef, factor) <= tolerances(coef.dtype).noise
     on_edge = state.status == Status.BOUNDARY
     done = (on_edge | ((state.status == Status.CONVERGED) & reliable)) & rank.accurate
     done &= jnp.isfinite(summary.deviance)
@@ -163,6 +165,21 @@ def second_pass(first: Estimate, matrix: Scaled, problem: Problem, settings: Set
         rays=recentred(cone.T, -centre).T,
         null=recentred(mixture(lost), -centre),
     ).report(whole, matrix.scale, nobs)
+
+
+def _rounding_error(objective: Objective, coef: Array, factor: Factor) -> Array:
+    """How far the rounding of the score could move the optimum, by `Objective.size`.
+
+    Rows with huge means can drown the score of the others, which then looks like zero anywhere.
+    """
+    rows, likelihood = objective.rows, objective.likelihood
+    slopes = rows.weighted(jnp.abs(likelihood.expansion(rows.y, objective.predictor(coef))[1]))
+    # Errors of random sign add in squares.
+    largest = jnp.maximum(slopes.max(), jnp.finfo(coef.dtype).tiny)
+    terms = jnp.sqrt(objective.design.squared().rmatvec((slopes / largest) ** 2)) * largest
+    errors = tolerances(coef.dtype).eps * terms
+    worst = jnp.argmax(errors * jnp.linalg.norm(factor.root, axis=1))
+    return objective.size(coef, solve(factor.root, errors * (jnp.arange(len(coef)) == worst)))
 
 
 def _unalias(rank: Factor, pinned: Array, coef: Array) -> Array:

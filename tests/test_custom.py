@@ -136,3 +136,13 @@ def test_float32_never_claims_to_have_converged_far_from_the_optimum(family, lin
         assert fit.converged or size > 1e12
         if fit.converged:
             assert_allclose([fit.coef, fit.se], [exact.coef, exact.se], rtol=2e-3)
+
+
+def test_float32_does_not_lose_small_counts_beside_huge_ones():
+    X, y = problem("gamma", n=100)
+    X[:, 2] = np.arange(100) % 3 == 0
+    for low, high in [(1e3, 1e5), (1e9, 1e17), (1e12, 1e26), (1e17, 1e26)]:
+        counts = np.round(y * np.where(X[:, 2], high, low))
+        exact, fit = (quiet_fit(X, counts, "poisson", dtype=dtype) for dtype in ("f8", "f4"))
+        assert fit.converged or high > 1e5
+        assert not fit.converged or np.allclose(fit.coef, exact.coef, atol=0.05)

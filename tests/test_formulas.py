@@ -52,6 +52,9 @@ def test_against_r(case):
         ("I(np.array([0, 5, 1, 3])[k])", lambda d: d.k.map({1: 5, 2: 1, 3: 3})),
         ("I(age.map(lambda v: v % 3 or 7))", lambda d: (d.age % 3).replace(0, 7)),
         ("I(g == 'a|b^' | h.isin(['high']))", lambda d: d.h == "high"),
+        ("I(np.array([[0, 5, 1, 3][i] for i in k]))", lambda d: d.k.map({1: 5, 2: 1, 3: 3})),
+        ("packs.fillna(packs.mean())", lambda d: d.packs.fillna(d.packs.mean())),
+        ("np.where(np.isnan(packs), 0, packs)", lambda d: d.packs.fillna(0)),
         ("np.cumsum(z)", lambda d: d.z.cumsum()),
     ],
 )
@@ -137,11 +140,19 @@ def test_a_model_keeps_the_values_of_the_callers_variables(monkeypatch):
     assert glm(formula, WHOLE, "gaussian").deviance != model.deviance
 
 
-def test_a_pickle_holds_only_the_columns_that_the_model_uses():
+def test_conditions_in_curves_and_with_a_missing_branch():
+    model = glm("y ~ I(x > 0 | smoker) + ifelse(smoker, packs, 0)", WHOLE, "gaussian")
+    x, y = model.plot_curve("x").lines[1].get_data()
+    assert_allclose(y, model.predict({"x": x, "smoker": 0, "packs": [None] * len(x)}))
+    assert np.isfinite(y).all()
+
+
+def test_a_pickle_holds_only_the_columns_that_the_model_uses(monkeypatch):
     data = WHOLE.assign(name=[f"secret {i}" for i in WHOLE.index])
     model = glm("y ~ shifted(x) + bs(z, df=4) + g", data, "gaussian", weights=data.w)
     stored = pickle.dumps(model)
     assert b"secret" not in stored
+    monkeypatch.setitem(globals(), "SHIFT", 5.0)
     loaded = pickle.loads(stored)
     assert_allclose(loaded.predict(data), model.fitted)
     assert_allclose(loaded.robust(cluster=data.age).se, model.robust(cluster="age").se)

@@ -68,6 +68,10 @@ def test_derivatives_on_a_skewed_variable_with_zeros(term, f):
         "0 + cc(u, df=4)",
         "u:I(u^2) + I(u * (z > 5)) + ifelse(smoker, u, 0)",
         "I(u * (z > 5).astype(float) * scale(u))",
+        "I(np.column_stack([u, z]) @ [1.0, 0.2])",
+        "np.linalg.norm(np.c_[u, z], axis=1) + np.sum(np.array([u, z]), axis=0)",
+        "I(poly(u, 2)[:, 1])",
+        "I(np.array([a * a * b for a, b in zip(u, z)]))",
     ],
 )
 def test_derivatives_through_transforms_and_products(right):
@@ -183,3 +187,17 @@ def test_an_aliased_variable_has_no_marginal_effect_to_report(crabs):
             "has_satellite ~ width + inches", crabs.assign(inches=crabs.width / 2.54), "binomial"
         )
     assert model.margins().isna().all(axis=1).to_dict() == {"width": False, "inches": True}
+
+
+def test_functions_that_end_with_the_data_or_fill_them_in():
+    def steepening(x):
+        if (x < 0).any():
+            raise ValueError("x must not be negative")
+        return (x + 1) ** 2
+
+    data = DATA.assign(v=DATA.u.clip(0), w=DATA.u.mask(DATA.z == 3))
+    model = glm("y ~ steepening(v) + w.fillna(0)", data, "binomial")
+    rates = [2 * (data.v + 1), data.w.notna()]
+    wanted = [model.coef.iloc[1 + j] * np.mean(rates[j] * slope_of(model)) for j in range(2)]
+    assert_allclose(model.margins()["estimate"][:2], wanted, rtol=1e-5)
+    assert glm("y ~ pd.qcut(u, 3) + z", data, "binomial").margins()["se"].notna().sum() == 1

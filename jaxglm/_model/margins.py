@@ -121,12 +121,12 @@ class Margins:
     def _derivative(self, variable: _Variable, formula: Formula) -> Effect:
         """By the product rule: a term's derivative is the sum of one for each of its factors."""
         sample, coef = self.sample, self.fit.coef
-        frame = formula.on(Table(sample.variables)).frame(formula.variables, self.share >= 0)
         rate, gradient, smooth = np.zeros(len(self.eta)), np.zeros(len(coef)), False
         for text, expression in formula.expressions.items():
             terms = [term for term in variable.terms if text in term.factors]
             if not terms or text in formula.levels:
                 continue
+            frame = formula.on(Table(sample.variables)).frame(formula.variables, self.share >= 0)
             if (slopes := slope(expression, frame, variable.name)) is not None and slopes.any():
                 change = sample.encode(frame, terms, slopes={text: slopes})
                 columns = [column for term in terms for column in term.columns]

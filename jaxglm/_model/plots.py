@@ -69,11 +69,19 @@ def diagnostics(state: State, cooks_distance: np.ndarray) -> Any:
     return figure
 
 
+def _levels(sample: Sample, name: str) -> list[object] | None:
+    """Those of a factor, or of a number that is used as a condition and so has none between."""
+    expressions = sample.formula.expressions.values() if sample.formula else []
+    if any(name in expression.conditions() for expression in expressions):
+        return list(pd.factorize(sample.variables[name], sort=True)[1])
+    return sample.levels_of(name)
+
+
 def _typical(sample: Sample, name: str, column: pd.Series) -> Any:
     """A variable's mean or its commonest level, among the observations."""
     known = column.notna().to_numpy()
     column, repeats = column[known], sample.repeats[known]
-    if (levels := sample.levels_of(name)) is None:
+    if (levels := _levels(sample, name)) is None:
         return np.average(column, weights=repeats)
     return levels[np.bincount(pd.factorize(column, sort=True)[0], repeats).argmax()]
 
@@ -90,7 +98,7 @@ def curve(
     for wanted in (name, *at):
         if wanted not in frame:
             raise ValueError(f"{wanted!r} is not a variable of the model: {', '.join(frame)}.")
-    levels = sample.levels_of(name)
+    levels = _levels(sample, name)
     x = frame[name]
     grid = pd.DataFrame({name: np.linspace(x.min(), x.max(), 200) if levels is None else levels})
     for other, column in frame.drop(columns=name).items():

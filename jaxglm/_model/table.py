@@ -162,7 +162,9 @@ def plain(column: pd.Series) -> pd.Series:
     if kind in ("floating", "mixed-integer-float", "decimal"):
         return column.astype(float)
     if column.hasnans:
-        return column.astype({"integer": float, "boolean": "boolean"}.get(kind, column.dtype))
+        return column.astype(
+            {"integer": float, "empty": float, "boolean": "boolean"}.get(kind, column.dtype)
+        )
     return column.astype({"integer": np.int64, "boolean": bool}.get(kind, column.dtype))
 
 

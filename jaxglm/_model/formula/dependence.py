@@ -21,11 +21,13 @@ class Reach(enum.IntEnum):
 
 # Functions that give NaN for NaN, row by row.
 _ARITHMETIC = (functions.log, functions.exp10, functions.identity, functions.cbind, abs)
-# These can give a value for a row in which an argument is missing. The text is for methods.
+# With these the user deals with missing values. The text is for methods.
 _FOR_MISSING = (
-    *(functions.ifelse, functions.lag, np.isnan, np.nan_to_num, pd.isna, pd.notna),
-    *("shift", "fillna", "ffill", "bfill", "interpolate", "isna", "isnull", "notna", "notnull"),
+    *(np.isnan, np.nan_to_num, pd.isna, pd.notna),
+    *("fillna", "ffill", "bfill", "interpolate", "isna", "isnull", "notna", "notnull"),
 )
+# These too can give a value for a row in which an argument is missing.
+_SELECTING = (functions.ifelse, functions.lag, "shift")
 
 
 def _passes_missing(callee: Any) -> bool:
@@ -33,9 +35,19 @@ def _passes_missing(callee: Any) -> bool:
     return elementwise or learns(callee) or callee in (*_ARITHMETIC, functions.categorical)
 
 
-def required(expression: Expression, node: ast.AST | None = None, spared: bool = False) -> set[str]:
+def required(expression: Expression) -> set[str]:
     """The columns without which a row has no value. ifelse(smoker, packs, 0) requires none."""
-    node = node or expression.tree
+    handling = (
+        x
+        for x in ast.walk(expression.tree)
+        if expression.reads(x) and expression.callee(x) in _FOR_MISSING
+    )
+    # Of a method only the object counts, and not what it is filled in with.
+    handled = (expression.reads(x.func) or expression.reads(x) for x in handling)  # type: ignore[attr-defined]
+    return _required(expression, expression.tree, False).difference(*handled)
+
+
+def _required(expression: Expression, node: ast.AST, spared: bool) -> set[str]:
     if node in expression.mentions:
         return set() if spared else {expression.mentions[node]}
     if not expression.reads(node):
@@ -43,14 +55,14 @@ def required(expression: Expression, node: ast.AST | None = None, spared: bool =
     children = list(ast.iter_child_nodes(node))
     if isinstance(node, ast.Call):
         callee = expression.callee(node)
-        spared = callee in _FOR_MISSING or (spared and _passes_missing(callee))
+        spared = callee in (*_FOR_MISSING, *_SELECTING) or (spared and _passes_missing(callee))
         if isinstance(callee, str):
             children[0] = node.func.value  # type: ignore[attr-defined]
     elif isinstance(node, ast.BinOp):
         spared |= isinstance(node.op, ast.BitAnd | ast.BitOr)
     else:
         spared &= isinstance(node, ast.UnaryOp | ast.Compare | ast.keyword)
-    return set().union(*(required(expression, child, spared) for child in children))
+    return set().union(*(_required(expression, child, spared) for child in children))
 
 
 def known_reach(expression: Expression) -> Reach | None:

@@ -96,6 +96,20 @@ class Expression:
             if self.reads(node) and (callee := self.callee(node)) is not None:
                 yield callee
 
+    def conditions(self) -> Iterator[str]:
+        """The columns that it takes as true or false."""
+        for node in ast.walk(self.tree):
+            operands: list[Any] = []
+            if isinstance(getattr(node, "op", None), ast.BitAnd | ast.BitOr | ast.Invert):
+                operands = list(ast.iter_child_nodes(node))
+            elif (
+                isinstance(node, ast.Call)
+                and self.reads(node)
+                and self.callee(node) is functions.ifelse
+            ):
+                operands = node.args[:1]
+            yield from (self.mentions[x] for x in operands if x in self.mentions)
+
     @property
     def factor_of(self) -> str | None:
         """The column that this is, by itself or as the argument of C()."""
@@ -183,6 +197,8 @@ class _Translator:
                 return self._applied(functions.compared, op, *operands)
             case ast.Subscript(value, index):
                 return ast.Subscript(self.visit(value, exact), self.visit(index, True))
+            case ast.comprehension():
+                return self._children(node, True)
             case ast.Call():
                 return self._visit_call(node, exact)
         return self._children(node, exact)

@@ -4,8 +4,10 @@ import copy
 import dis
 import importlib
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 
 class _Module:
@@ -23,14 +25,25 @@ class _Module:
 class _Function:
     """One of the caller's functions, with its own copy of the variables that it reads."""
 
-    def __init__(self, function: types.FunctionType) -> None:
+    def __init__(
+        self, function: types.FunctionType, numbers: Mapping[str, Any] = frozendict()
+    ) -> None:
         self._original, self._copy = function, _copied(function, function.__globals__, {})
+        self._copy.__globals__.update(numbers)
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         return self._copy(*arguments, **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Function, (self._original,)
+        """A function is pickled by name, and so would read its numbers afresh."""
+        numbers = {name: x for name, x in self._copy.__globals__.items() if _is_numeric(x)}
+        return _Function, (self._original, numbers)
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_numeric, value))
+    return isinstance(value, int | float | np.number | np.ndarray)
 
 
 def kept(value: Any) -> Any:

@@ -47,7 +47,7 @@ def slope(
     if variable not in expression.reads(node):
         return None
     if node in expression.mentions:
-        return np.ones(len(frame))
+        return frame[variable].notna().to_numpy(float)
     callee = expression.callee(node)
     if callee in _ROUNDING or as_array(expression.evaluate(frame, node=node)).dtype.kind != "f":
         return None
@@ -56,6 +56,15 @@ def slope(
         return as_array(functions.real(expression.evaluate(frame, node=part)))
 
     parts = _operands(node, callee)
+    read = [part for part in parts if variable in expression.reads(part)]
+    if not read or any(isinstance(x, ast.Starred) or value(x).shape != (len(frame),) for x in read):
+        # It passes through a matrix or a loop, whose parts do not line up with the rows.
+        def whole(x: np.ndarray) -> np.ndarray:
+            moved = frame.copy(deep=False)
+            moved[variable] = x
+            return as_array(expression.evaluate(moved, node=node))
+
+        return _numerically(whole, frame[variable].to_numpy(float))
     slopes = [slope(expression, frame, variable, part) for part in parts]
     if all(each is None for each in slopes):
         return None
@@ -95,17 +104,16 @@ def slope(
 
 
 def _operands(node: ast.AST, callee: Any) -> list[ast.expr]:
-    """What a node is a function of. A list of columns is no value of its own."""
-    if isinstance(node, ast.Call):
-        receiver = [node.func.value] if isinstance(callee, str) else []  # type: ignore[attr-defined]
-        parts = [*receiver, *node.args, *(keyword.value for keyword in node.keywords)]
-    else:
-        parts = [x for x in ast.iter_child_nodes(node) if isinstance(x, ast.expr)]
-    return [
-        x
-        for part in parts
-        for x in (part.elts if isinstance(part, ast.List | ast.Tuple) else [part])
-    ]
+    """The arguments of a call or an operator; none for anything else."""
+    match node:
+        case ast.Call(function, arguments, keywords):
+            receiver = [function.value] if isinstance(callee, str) else []  # type: ignore[attr-defined]
+            return [*receiver, *arguments, *(keyword.value for keyword in keywords)]
+        case ast.BinOp(left, _, right):
+            return [left, right]
+        case ast.UnaryOp(_, operand):
+            return [operand]
+    return []
 
 
 def _in_jax(function: Any) -> Callable[..., Any] | None:
@@ -131,14 +139,28 @@ def _differential(f: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _numerically(f: Callable[[np.ndarray], np.ndarray], x: np.ndarray) -> np.ndarray:
-    """For a function of the user's: central differences, with the best step for each row."""
+    """For a function of the user's, whose domain may end where the data do."""
+    try:
+        slopes = _differences(f, x, -np.inf, np.inf)
+    except ValueError:
+        slopes = f(x) * np.nan
+    slopes = np.where(np.isnan(x.T), 0, slopes.T).T
+    if np.isnan(slopes).any():
+        slopes = np.where(np.isnan(slopes), _differences(f, x, np.nanmin(x), np.nanmax(x)), slopes)
+    return slopes
+
+
+def _differences(
+    f: Callable[[np.ndarray], np.ndarray], x: np.ndarray, lowest: float, highest: float
+) -> np.ndarray:
+    """Central differences within a range, with the best step for each row."""
     sizes = np.abs(x[np.isfinite(x) & (x != 0)])
     unit, centre = np.abs(x) + (np.median(sizes) if len(sizes) else 1), f(x).T
     level = np.abs(centre) + np.nanmedian(np.abs(centre), axis=-1, keepdims=True)
     best, least, before = np.full(centre.shape, np.nan), np.full(centre.shape, np.inf), np.nan
     with np.errstate(all="ignore"):
         for step in _STEPS:
-            up, down = x + step * unit, x - step * unit
+            up, down = np.minimum(x + step * unit, highest), np.maximum(x - step * unit, lowest)
             quotient = (f(up) - f(down)).T / (up - down).T
             error = np.abs(quotient - before) + np.finfo(float).eps * level / (up - down).T
             best, least = np.where(error < least, quotient, best), np.fmin(error, least)
