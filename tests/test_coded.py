@@ -19,6 +19,8 @@ from jaxglm._model.table import Table
 from jaxglm._slots import Slots
 from jaxglm._streamed import Compressed
 
+from simulate import quietly
+
 N = 9000
 RIGHT = "x + year + C(town) + C(region) + a * b + x:a"
 
@@ -125,7 +127,10 @@ def test_aliased_factors_with_weights_against_statsmodels(data):
     for cluster in ("site", "b"):
         totals = influence.groupby(data[cluster]).sum()
         se = np.linalg.norm(totals, axis=0) * np.sqrt(len(totals) / (len(totals) - 1))
-        assert_allclose(model.robust(cluster=cluster).se.dropna(), se, rtol=1e-6)
+        found = quietly(model.robust, cluster=cluster).se[model.coef.notna()]
+        # Within one level of b, that cluster alone decides the effect of a.
+        lost = found.index.str.match(r"[ab]\[") & (cluster == "b")
+        assert_allclose(found, np.where(lost, np.nan, se), rtol=1e-6)
 
 
 def test_a_cell_with_no_events_separates(data):
