@@ -21,7 +21,8 @@ from jaxglm._precision import dot, tolerances
 from jaxglm._tree import select
 
 _MAX_ROUNDS = 6
-_FEW_COLUMNS = 24  # up to which eliminating them one by one is as fast as LAPACK
+_WIDEST_PANEL = 24  # the most columns that are faster to eliminate one by one
+_LAPACK = 256  # columns; with fewer, it is no faster in a batch and takes longer to compile
 _NOISE = 100  # rounding errors in a Gram matrix, in units of eps
 
 
@@ -57,7 +58,8 @@ def eliminate(gram: Array, skip: Array, floor: Array | float = 0.0) -> Factor:
     eps = tolerances(gram.dtype).eps
     diagonal = jnp.abs(jnp.diagonal(gram))
     least = jnp.where(skip, jnp.inf, jnp.maximum(floor, _NOISE * eps * diagonal))
-    method = _by_columns if len(gram) <= _FEW_COLUMNS else _by_cholesky
+    q = len(gram)
+    method = _by_columns if q <= _WIDEST_PANEL else _by_panels if q < _LAPACK else _by_cholesky
     U, pivots = _unpack(method(gram, least))
     error = eps * dot(diagonal, U**2) / jnp.abs(pivots)
     return Factor(U, pivots, pivots > least, error)
